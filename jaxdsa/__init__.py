@@ -1,0 +1,29 @@
+"""Long-context training in JAX: sparse attention over packed documents, across devices."""
+
+from jaxdsa._src.ops.attention.api import sparse_mla
+from jaxdsa._src.ops.loss.api import indexer_loss
+from jaxdsa._src.ops.remat import remat_policy
+from jaxdsa._src.ops.roll import mtp_roll
+from jaxdsa._src.ops.topk.api import indexer_topk
+from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
+from jaxdsa._src.parallel.layouts import from_layout, to_layout
+from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
+from jaxdsa._src.sequence.documents import Coordinates, causal_mask
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ContextParallel",
+    "Coordinates",
+    "causal_mask",
+    "from_layout",
+    "indexer_loss",
+    "indexer_topk",
+    "mtp_roll",
+    "pack_documents",
+    "remat_policy",
+    "segments_from_cu_seqlens",
+    "sparse_mla",
+    "to_layout",
+    "token_coordinates",
+]

@@ -1,0 +1,148 @@
+"""Row gathers and scatters, which Pallas lacks on Hopper. All inline PTX lives here.
+
+The interpreter cannot run PTX, so `tests/kernels/twins.py` has an array twin of each helper.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from jaxdsa._src.kernels.compat import READ_ONLY, Ref
+from jaxdsa._src.kernels.tiles import MATRIX, PER_ROW, SWIZZLED, TILE
+
+
+def gather_layout(rows: int) -> Any:
+    """The layout of `gather_rows`'s ids. Eight lanes share a row, to read whole 128-byte lines."""
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((rows,), (rows // 4,), (4,), (1,))),
+        warp_dims=(-4,),
+        lane_dims=(-2, plgpu.Replicated(8)),
+        vector_dim=-1,
+    )
+
+
+def gather_rows(source: Ref, ids: jax.Array, target: Ref) -> None:
+    """Starts `target[r] = source[ids[r]]`; a negative id reads nothing and writes zeros.
+
+    `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer.
+    """
+    rows, width = target.shape
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, gather_layout(rows), plgpu.RefType(SWIZZLED)))
+    def start(_: Any, source: Any, ids: Any, target: Any) -> None:
+        group_bytes, line_group_bytes = (2 * stride for stride in _strides(target)[:2])
+        for index, row_id in enumerate(_scalars(ids)):
+            # Rows come in groups of eight. Row r's 16-byte chunk c is stored at chunk c ^ r.
+            copies = "".join(
+                f"cp.async.cg.shared.global [to+{line * line_group_bytes}],"
+                f" [from+{line * 128}], 16, size;"
+                for line in range(width // TILE)
+            )
+            _asm(
+                f""".reg .b32 thread, warp, row, chunk, to, size, id; .reg .b64 from; .reg .pred ok;
+                mov.u32 thread, %tid.x; bfe.u32 warp, thread, 5, 2; and.b32 chunk, thread, 7;
+                bfe.u32 row, thread, 3, 2; add.u32 row, row, {index % 2 * 4};
+                xor.b32 to, chunk, row; mad.lo.u32 to, row, 8, to; mad.lo.u32 to, to, 16, $2;
+                mad.lo.u32 to, warp, {rows // 32 * group_bytes}, to;
+                add.u32 to, to, {index // 2 * group_bytes};
+                setp.ge.s32 ok, $1, 0; selp.b32 size, 16, 0, ok; max.s32 id, $1, 0;
+                mad.wide.u32 from, chunk, 16, $0;
+                mad.wide.u32 from, id, {2 * _strides(source)[0]}, from;
+                {copies}""",
+                "l,r,r",
+                [_address(source), row_id, _address(target)],
+            )
+
+    start(source, ids, target)
+
+
+def wait_for_gathers(pending: int = 0) -> None:
+    """Closes a group of gathers, and waits for all of this thread's groups but the last `pending`.
+
+    Other threads and the matrix units see the rows after `plgpu.commit_smem()`.
+    """
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        _asm(f"cp.async.commit_group; cp.async.wait_group {pending};", "", [])
+
+    wait()
+
+
+def new_row_sums(rows: int, width: int) -> jax.Array:
+    """Zeros for `add_to_rows` to add to, in a channel order that only `read_row_sums` knows."""
+    return jnp.zeros((rows, width), jnp.float32)
+
+
+def add_to_rows(sums: Ref, ids: jax.Array, first_column: jax.Array, update: jax.Array) -> None:
+    """Atomically adds `update[r]` to row `ids[r]` from `first_column` on, unless the id is negative.
+
+    Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
+    lanes add to a whole 128-byte line. A lane holds channels in pairs and adds two pairs at once:
+    within each 16 channels, channel 8a + 2b + c lands at 4b + 2a + c.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX))
+    def add(_: Any, sums: Any, ids: Any, update: Any) -> None:
+        values = _scalars(update).reshape(-1, 2, 2)  # Eight columns, upper or lower row, pair.
+        row_bytes = 4 * _strides(sums)[0]
+        for half, row_id in enumerate(_scalars(ids)):
+            text = f""".reg .b32 lane, bit, other, even_id, odd_id; .reg .b64 even_row, odd_row;
+                .reg .pred odd, even_ok, odd_ok; .reg .f32 swapped, x<4>, y<4>;
+                mov.u32 lane, %laneid; and.b32 bit, lane, 4; setp.ne.u32 odd, bit, 0;
+                shfl.sync.bfly.b32 other, $1, 4, 31, -1;
+                selp.b32 even_id, other, $1, odd; selp.b32 odd_id, $1, other, odd;
+                setp.ge.s32 even_ok, even_id, 0; setp.ge.s32 odd_ok, odd_id, 0;
+                and.b32 lane, lane, 7; mad.wide.u32 odd_row, lane, 16, $0;
+                mad.wide.u32 even_row, even_id, {row_bytes}, odd_row;
+                mad.wide.u32 odd_row, odd_id, {row_bytes}, odd_row;"""
+            row = values[:, half].flatten()
+            for line in range(len(row) // 8):
+                for i in range(4):
+                    low, high = f"${2 + 8 * line + i}", f"${6 + 8 * line + i}"
+                    text += f"""selp.f32 swapped, {low}, {high}, odd;
+                        shfl.sync.bfly.b32 swapped, swapped, 4, 31, -1;
+                        selp.f32 x{i}, swapped, {low}, odd; selp.f32 y{i}, {high}, swapped, odd;"""
+                text += f"""
+                    @even_ok red.global.add.v4.f32 [even_row+{line * 128}], {{x0, x1, x2, x3}};
+                    @odd_ok red.global.add.v4.f32 [odd_row+{line * 128}], {{y0, y1, y2, y3}};"""
+            _asm(text, "l,r" + ",f" * len(row), [_address(sums), row_id, *row])
+
+    add(sums.at[:, pl.ds(first_column, update.shape[1])], ids, update)
+
+
+def read_row_sums(sums: jax.Array) -> jax.Array:
+    """The sums in true channel order. XLA's gather does this far faster than its transpose."""
+    return sums[:, np.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
+
+
+def _asm(text: str, constraints: str, operands: list[Any]) -> None:
+    clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
+    void = ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, operands, f"{{{text}}}", clobbers, has_side_effects=True)
+
+
+def _address(ref: Any) -> Any:
+    bits = 32 if mgpu.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.memref_ptr(ref))
+
+
+def _strides(ref: Any) -> list[int]:
+    return ref.type.get_strides_and_offset()[0]
+
+
+def _scalars(array: Any) -> np.ndarray:
+    """The elements that one thread holds, in register order."""
+    elements = [
+        vector.extract(register, [], [lane])
+        for register in array.registers.flat
+        for lane in range(register.type.shape[0])
+    ]
+    return np.array(elements, object)

@@ -1,0 +1,170 @@
+"""The second backward kernel: from the weights of the first to the gradients of queries and keys."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels import ptx
+from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.selection import Selection, TileWalk
+from jaxdsa._src.kernels.tiles import (
+    COMPILER_PARAMS,
+    MATRIX,
+    PER_ROW,
+    TILE,
+    block_coordinates,
+    full,
+    operand_buffer,
+    sum_of_products,
+    transposed,
+)
+
+_STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
+
+
+class _Shared(NamedTuple):
+    query: Ref  # [head, channel]
+    d_out: Ref
+    keys: Ref  # [stage * key, channel]. The query's gradient leaves here too.
+    weights: Ref  # [stage, probabilities or logit gradients, head, key]
+    inputs_in: Ref
+    weights_in: Ref
+    weights_free: Ref
+
+
+def accumulate_gradients(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    d_out: jax.Array,
+    weights: jax.Array,
+    first_token: jax.Array,
+    d_query: Ref,
+    d_kv: Ref,
+) -> None:
+    """For the queries that `weights` covers, writes `d_query` and adds to the row sums `d_kv`.
+
+    A block takes a slice of the channels, so that it has room for 128 heads and scatters their sum.
+    """
+    tokens, heads, dim = query.shape
+    block_heads = 2 * TILE if heads % (2 * TILE) == 0 else TILE
+    width = next(width for width in (3 * TILE, 2 * TILE, TILE) if dim % width == 0)
+    groups, slices = heads // block_heads, dim // width
+
+    def sparse_attention_gradients(query, kv, ids, span, d_out, weights, first, d_query, d_kv, *scratch):  # type: ignore
+        shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
+        # One slice after the other, so that more of its rows stay in L2.
+        part, local, group = block_coordinates(slices, weights.shape[0], groups)
+        token, group = first[0] + local, pl.ds(group * block_heads, block_heads)
+        channels = pl.ds(part * width, width)
+
+        @pl.when(token < tokens)
+        def _() -> None:
+            walk = TileWalk.of(ids, span, token)
+
+            @pl.when(warpgroup == _STAGES)
+            def _() -> None:
+                plgpu.set_max_registers(232, action="increase")
+
+                @pl.when(walk.steps > 0)
+                def _() -> None:
+                    # The copy fills channels past the cotangent's last with zeros.
+                    for source, target in (query, shared.query), (d_out, shared.d_out):
+                        plgpu.copy_gmem_to_smem(source.at[token, group, channels], target, shared.inputs_in)
+
+                _query_gradient(kv.at[:, channels], d_query.at[token, group, channels], walk, shared)
+
+            @pl.when(warpgroup < _STAGES)
+            def _() -> None:
+                plgpu.set_max_registers(136, action="decrease")
+                mine = weights.at[local, :, :, group]
+                pl.when(warpgroup < walk.steps)(
+                    lambda: _key_gradients(mine, d_kv, channels.start, walk, shared, warpgroup)
+                )
+
+    plgpu.kernel(
+        sparse_attention_gradients,
+        scratch_types=_Shared(
+            query=operand_buffer((block_heads, width), query.dtype),
+            d_out=operand_buffer((block_heads, width), query.dtype),
+            keys=operand_buffer((_STAGES * TILE, width), query.dtype),
+            weights=operand_buffer((_STAGES, 2, block_heads, TILE), query.dtype),
+            inputs_in=plgpu.Barrier(num_arrivals=2),
+            weights_in=plgpu.Barrier(num_barriers=_STAGES),
+            weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        ),
+        grid=(slices * len(weights) * groups,),
+        grid_names=("block",),
+        num_threads=_STAGES + 1,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )(query, kv, *selection, d_out, weights, first_token.reshape(1), d_query, d_kv)
+
+
+def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> None:
+    """One warpgroup gathers the keys and sums them by the logits' gradients."""
+    load_ids = functools.partial(walk.load, layout=ptx.gather_layout(TILE))
+
+    def keys(index: Any) -> Ref:
+        return shared.keys.at[pl.ds(lax.rem(index, _STAGES) * TILE, TILE)]
+
+    def gather(index: Any, ids: jax.Array) -> None:
+        ptx.gather_rows(kv, walk.only_real(index, ids), keys(index))
+
+    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        total, ids = carry
+        stage = lax.rem(index, _STAGES)
+        ptx.wait_for_gathers(pending=1)
+        plgpu.commit_smem()
+        plgpu.barrier_wait(shared.weights_in.at[stage])
+        # A literal index cannot be lowered inside `run_state`.
+        gradients = shared.weights.at[stage, stage * 0 + 1]
+        total = sum_of_products([(gradients, keys(index))], plus=total)
+        plgpu.barrier_arrive(shared.weights_free.at[stage])
+        plgpu.commit_smem()  # Every warp is done with the stage.
+        gather(index + 2, ids)
+        return total, load_ids(index + 3)
+
+    first, second, third = (load_ids(index) for index in range(3))
+    gather(0, first)
+    ptx.wait_for_gathers(pending=1)
+    gather(1, second)
+    total, _ = lax.fori_loop(0, walk.steps, step, (full(d_query.shape, 0, MATRIX), third))
+    ptx.wait_for_gathers()
+    plgpu.commit_smem()
+    exit_ = shared.keys.at[pl.ds(0, d_query.shape[0])]
+    exit_[...] = total.astype(d_query.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(exit_, d_query)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _key_gradients(
+    weights: Ref, d_kv: Ref, first_channel: jax.Array, walk: TileWalk, shared: _Shared, stage: Any
+) -> None:
+    """Two warpgroups take turns, so that one multiplies while the other scatters."""
+    tile, arrived = shared.weights.at[stage], shared.weights_in.at[stage]
+    plgpu.copy_gmem_to_smem(weights.at[stage], tile, arrived)
+    plgpu.barrier_wait(shared.inputs_in)
+
+    @pl.loop(0, lax.div(walk.steps - stage + _STAGES - 1, _STAGES))
+    def _(turn: jax.Array) -> None:
+        index = turn * _STAGES + stage
+        ids = walk.load(index, PER_ROW)
+        plgpu.barrier_wait(arrived)
+        # Always `tile`, but the compiler cannot tell, and so hoists no addresses only to spill them.
+        same = shared.weights.at[jnp.minimum(stage, walk.steps - index)]
+        update = sum_of_products(
+            [(transposed(same.at[0]), shared.d_out), (transposed(same.at[1]), shared.query)]
+        )
+        plgpu.barrier_arrive(shared.weights_free.at[stage])
+        plgpu.barrier_wait(shared.weights_free.at[stage])
+        pl.when(index + _STAGES < walk.steps)(
+            lambda: plgpu.copy_gmem_to_smem(weights.at[index + _STAGES], tile, arrived)
+        )
+        ptx.add_to_rows(d_kv, ids, first_channel, update)

@@ -1,0 +1,35 @@
+"""Joining attention over disjoint sets of keys."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.ops.blocks import wide_type
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys: [..., H, Dv] and [..., H]."""
+
+    out: jax.Array
+    lse: jax.Array
+
+    @classmethod
+    def empty(cls, query: jax.Array, value_dim: int) -> "Partial":
+        lse = jnp.full_like(query, -jnp.inf, wide_type(query.dtype), query.shape[:-1])
+        return cls(jnp.zeros_like(lse, shape=(*lse.shape, value_dim)), lse)
+
+    def merge(self, other: "Partial") -> "Partial":
+        lse = jnp.logaddexp(self.lse, other.lse)
+        parts = (part.out * share(part.lse, lse)[..., None] for part in (self, other))
+        return Partial(jnp.add(*parts), lse)
+
+    def with_sinks(self, sinks: jax.Array) -> jax.Array:
+        """The output once the sinks have taken their share."""
+        return self.out * share(self.lse, jnp.logaddexp(self.lse, sinks))[..., None]
+
+
+def share(log_part: jax.Array, log_whole: jax.Array) -> jax.Array:
+    """`exp(log_part - log_whole)`, where nothing of nothing is 0 and infinity of infinity is 1."""
+    ratio = jnp.exp(jnp.where(log_part == log_whole, 0, log_part - log_whole))
+    return jnp.where(log_part == -jnp.inf, 0, ratio)

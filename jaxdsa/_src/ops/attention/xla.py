@@ -1,0 +1,97 @@
+"""Sparse attention in plain XLA, a block of queries at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.ops.attention.merge import Partial
+from jaxdsa._src.ops.blocks import (
+    Window,
+    fold_windows,
+    product,
+    scan_queries,
+    wide_type,
+    window_width,
+)
+from jaxdsa._src.sequence.selection import Selection, fold_batch
+
+
+def forward(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    sinks: jax.Array,
+    *,
+    scale: float,
+    value_dim: int,
+) -> tuple[jax.Array, jax.Array]:
+    """The output [B, T, H, Dv] and the LSE without the sink. `sinks` is [B, H]."""
+    rows = fold_batch(kv)
+
+    def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
+        query, selection, sinks = inputs
+
+        def visit(so_far: Partial, window: Window) -> Partial:
+            keys = window.gather(rows)
+            logits = masked_logits(query, keys, window, scale)
+            top = logits.max(axis=-1, keepdims=True)
+            weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
+            total = weights.sum(axis=-1, keepdims=True)
+            out = product("nhk,nkd->nhd", weights, keys[..., :value_dim]) / jnp.maximum(total, 1)
+            return so_far.merge(Partial(out, (top + jnp.log(total))[..., 0]))
+
+        whole = fold_windows(visit, Partial.empty(query, value_dim), selection)
+        return None, (whole.with_sinks(sinks).astype(query.dtype), whole.lse)
+
+    sinks = jnp.repeat(sinks, query.shape[1], axis=0)
+    inputs = fold_batch(query), selection.folded(kv.shape[1]), sinks
+    _, (out, lse) = scan_queries(block, None, inputs, query_bytes(query, selection))
+    return out.reshape(*query.shape[:3], value_dim), lse.reshape(query.shape[:3])
+
+
+def backward(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    d_out: jax.Array,
+    lse: jax.Array,
+    delta: jax.Array,
+    *,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    """The gradient of `query`, and that of `kv` in float32."""
+    rows, wide, value_dim = fold_batch(kv), wide_type(kv.dtype), d_out.shape[-1]
+
+    def block(d_rows: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        selection, (query, d_out, lse, delta) = inputs
+        # One product gives a row's gradient as a key and as a value.
+        as_wide_as_keys = jnp.pad(d_out, ((0, 0), (0, 0), (0, query.shape[-1] - value_dim)))
+        both_roles = jnp.concatenate([query, as_wide_as_keys], axis=1)
+
+        def visit(sums: tuple[jax.Array, jax.Array], window: Window) -> tuple[jax.Array, jax.Array]:
+            keys = window.gather(rows)
+            weights = jnp.exp(masked_logits(query, keys, window, scale) - lse[..., None])
+            centred = product("nhd,nkd->nhk", d_out, keys[..., :value_dim]) - delta[..., None]
+            d_logits = jnp.where(window.valid[:, None], scale * weights * centred, 0)
+            d_keys = product("nhk,nhd->nkd", jnp.concatenate([d_logits, weights], 1), both_roles)
+            return window.add_to(sums[0], d_keys), sums[1] + product("nhk,nkd->nhd", d_logits, keys)
+
+        d_rows, d_query = fold_windows(visit, (d_rows, jnp.zeros_like(query, wide)), selection)
+        return d_rows, d_query.astype(query.dtype)
+
+    inputs = selection.folded(kv.shape[1]), jax.tree.map(fold_batch, (query, d_out, lse, delta))
+    d_rows, d_query = scan_queries(
+        block, jnp.zeros_like(rows, wide), inputs, query_bytes(query, selection)
+    )
+    return d_query.reshape(query.shape), d_rows.reshape(kv.shape)
+
+
+def masked_logits(query: jax.Array, keys: jax.Array, window: Window, scale: float) -> jax.Array:
+    return jnp.where(window.valid[:, None], scale * product("nhd,nkd->nhk", query, keys), -jnp.inf)
+
+
+def query_bytes(query: jax.Array, selection: Selection) -> int:
+    """About what one query holds at once: its keys, their gradients, and a few sets of logits."""
+    heads, dim = query.shape[2:]
+    return window_width(selection) * (8 * dim + 16 * heads)

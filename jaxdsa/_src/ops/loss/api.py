@@ -1,0 +1,126 @@
+"""The public function of the indexer's loss."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.ops.attention.core import WIDEST_VALUE, AttentionOptions, attend
+from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.ops.loss.dense import dense_loss
+from jaxdsa._src.ops.loss.sparse import sparse_loss
+from jaxdsa._src.ops.loss.terms import Indexer, LossOptions, Teacher, loss_options
+from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.checks import Shapes, as_indices, check_positive, check_same_dtype
+from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.varying import varying_like
+
+
+def indexer_loss(
+    index_query: jax.Array,
+    index_key: jax.Array,
+    index_weights: jax.Array,
+    query: jax.Array,
+    kv: jax.Array,
+    indices: jax.Array | None = None,
+    *,
+    scale: float,
+    dense: bool = False,
+    lse: jax.Array | None = None,
+    segment_ids: jax.Array | None = None,
+    cp: ContextParallel | None = None,
+    document_offsets: jax.Array | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """How far the indexer is from the main attention, for each token: KL(target || guess).
+
+    Over a token's keys, the target is each head's softmax, summed over the heads and normalised.
+    The guess is the softmax of the scores of `indexer_topk`. Only the first three arguments get
+    gradients. For the usual objective, divide the sum by the batch's number of real tokens.
+
+    Args:
+      index_query: [B, T, G, E].
+      index_key: [B, S, E].
+      index_weights: [B, T, G], already scaled.
+      query: The main attention's, [B, T, H, D].
+      kv: The main attention's, [B, S, D].
+      indices: [B, T, K]: the keys of the sparse loss, as in `sparse_mla`.
+      scale: The main attention's.
+      dense: Use all keys that a token sees instead of `indices`. S is then T.
+      lse: [B, T, H], from the main attention over the same keys. It saves a pass. If it includes
+        sinks or more keys, each head counts by the weight that it gives to these keys.
+      segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
+      cp: With it, S is T, and all token arrays are stored in its layout.
+      document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
+      implementation: As in `sparse_mla`.
+
+    Returns:
+      float32 [B, T]; 0 on padding and for a token with no keys.
+    """
+    if bool(dense) == (indices is not None):
+        seen = "both" if dense else "neither"
+        raise ValueError(f"indexer_loss needs either indices or dense=True, and got {seen}.")
+    shapes, rows = Shapes(), "T" if dense or cp is not None else "S"
+    shapes.check("index_query", index_query, "B T G E")
+    shapes.check("index_key", index_key, f"B {rows} E")
+    shapes.check("index_weights", index_weights, "B T G")
+    shapes.check("query", query, "B T H D")
+    shapes.check("kv", kv, f"B {rows} D")
+    if indices is not None:
+        shapes.check("indices", indices, "B T K", "integer")
+        indices = as_indices(indices)
+    if lse is not None:
+        shapes.check("lse", lse, "B T H")
+    check_same_dtype(index_query=index_query, index_key=index_key)
+    check_same_dtype(query=query, kv=kv)
+    widths, dtypes = (query.shape[-1], index_query.shape[-1]), (query.dtype, index_query.dtype)
+    options = loss_options(dtypes, *widths, check_positive("scale", scale), implementation)
+    indexer = Indexer(index_query, index_key, index_weights)
+    return run_sharded(
+        _loss,
+        cp,
+        (indexer, query, kv, lse, indices, checked_segment_ids(segment_ids, query)),
+        ("B T", "B T H", "B T", "B T H", "B T", "B T"),
+        "B T",
+        document_offsets,
+        options=options,
+    )
+
+
+def _loss(
+    shards: Shards,
+    indexer: Indexer,
+    query: jax.Array,
+    kv: jax.Array,
+    lse: jax.Array | None,
+    indices: jax.Array | None,
+    segment_ids: jax.Array,
+    *,
+    options: LossOptions,
+) -> jax.Array:
+    if indices is None:
+        visible = shards.visible_rows(segment_ids)
+        selection = Selection(ranges=(visible,), longest_ranges=(shards.layout.length,))
+    else:
+        selection = Selection(jnp.where(segment_ids[..., None] != 0, indices, -1))
+    query, kv = lax.stop_gradient((query, kv))
+    if lse is None:
+        value_dim = min(query.shape[-1], WIDEST_VALUE)
+        attention = AttentionOptions(options.scale, value_dim, options.implementation)
+        _, lse = attend(shards, query, kv, selection, options=attention)
+    return divergence(shards, indexer, Teacher(query, kv, lse), selection, options)
+
+
+@jax.named_scope("indexer_loss")
+def divergence(
+    shards: Shards, indexer: Indexer, teacher: Teacher, selection: Selection, options: LossOptions
+) -> jax.Array:
+    """One rank's loss: sparse over a list, or dense over one range."""
+    teacher = teacher._replace(lse=teacher.lse.astype(wide_type(teacher.query.dtype)))
+    teacher = lax.stop_gradient(teacher)
+    # The teacher alone differs along the head axis; what the indexer sees of it is summed there.
+    indexer, selection = varying_like((indexer, selection), shards.rank)
+    if selection.indices is None:
+        return dense_loss(options, shards, indexer, teacher, selection.ranges[0])
+    return sparse_loss(options, shards, indexer, teacher, selection)

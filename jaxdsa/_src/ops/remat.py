@@ -1,0 +1,22 @@
+"""Names for what is costly to compute again, and a policy that keeps it."""
+
+from typing import Any
+
+import jax
+
+INDICES = "jaxdsa_indices"
+OUTPUT = "jaxdsa_output"
+LSE = "jaxdsa_lse"
+LOSS_RESIDUAL = "jaxdsa_indexer_loss_residual"
+
+_keep_named = jax.checkpoint_policies.save_only_these_names(INDICES, OUTPUT, LSE, LOSS_RESIDUAL)
+
+
+def remat_policy(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """A `policy` for `jax.checkpoint` and `nnx.remat`.
+
+    It keeps the indices, the attention's output and LSE, and the indexer loss's residual, so the
+    backward pass recomputes projections but neither selects nor attends again. Join it to your own
+    with `jax.checkpoint_policies.save_from_both_policies`.
+    """
+    return _keep_named(primitive, *avals, **params)

@@ -1,0 +1,212 @@
+"""`ContextParallel`, and the way from global arrays into each rank's local work."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import checkify
+
+from jaxdsa._src.parallel.layouts import Array, Layout, LayoutName, make_layout
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.checks import Shapes, check_choice
+from jaxdsa._src.sequence.documents import Coordinates
+
+Exchange = Literal["ring", "streaming", "all_gather"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ContextParallel:
+    """How tokens are spread over a mesh axis, and how keys reach the queries that need them.
+
+    With it, an operation takes global arrays under `jax.set_mesh`, or local shards inside your
+    `jax.shard_map`. Either way, all token arrays are stored in `layout` (see `to_layout`).
+
+    Attributes:
+      axis_name: The mesh axis that splits the tokens.
+      layout: `"zigzag"` cuts a row into 2N pieces and gives rank r the pieces r and 2N - 1 - r.
+        `"zigzag_per_document"` does so for each document, and needs `document_offsets`.
+        `"contiguous"` gives rank r the r-th of N pieces.
+      exchange: `"ring"` passes keys from neighbour to neighbour, and attends once all have arrived.
+        `"streaming"` attends to each shard as it passes, so memory does not grow with the mesh.
+        `"all_gather"` gets all keys in one collective.
+      batch_axis: The mesh axis, or axes, that split the batch.
+      head_axis: The mesh axis that splits the attention's heads. The indexer is not split.
+    """
+
+    axis_name: str
+    _: dataclasses.KW_ONLY
+    layout: LayoutName = "zigzag"
+    exchange: Exchange = "ring"
+    batch_axis: str | tuple[str, ...] | None = None
+    head_axis: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("layout", self.layout, get_args(LayoutName))
+        check_choice("exchange", self.exchange, get_args(Exchange))
+        axes = [self.axis_name, *_as_tuple(self.batch_axis), *_as_tuple(self.head_axis)]
+        if not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
+            raise ValueError(
+                "axis_name, batch_axis and head_axis must be names of different mesh axes, got "
+                f"{self.axis_name!r}, {self.batch_axis!r} and {self.head_axis!r}."
+            )
+
+
+def run_sharded(
+    local: Callable[..., Any],
+    cp: ContextParallel | None,
+    arguments: tuple[Any, ...],
+    patterns: tuple[Any, ...],
+    out_patterns: Any,
+    document_offsets: Array | None = None,
+    **options: Any,
+) -> Any:
+    """Calls `local(shards, *arguments, **options)` on each rank's part of the arguments.
+
+    A pattern names an array's leading axes: B is split over the batch axis, T over the context
+    axis, H over the head axis, and any other letter is not split. The first array is [B, T, ...].
+    """
+    if not isinstance(cp, ContextParallel | None):
+        raise ValueError(f"cp must be a jaxdsa.ContextParallel or None, got {cp!r}.")
+    batch, tokens = jax.tree.leaves(arguments)[0].shape[:2]
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = _mesh_axes(cp, arguments, patterns)
+    unbound = {letter: tuple(a for a in names if not _is_bound(a)) for letter, names in axes.items()}
+    if missing := [axis for names in unbound.values() for axis in names if axis not in mesh.shape]:
+        raise ValueError(
+            f"The mesh has no axis {missing[0]!r}; its axes are {mesh.axis_names}. Call this under "
+            "jax.set_mesh with a mesh that has the axis, or inside a jax.shard_map over it."
+        )
+
+    if cp is None:
+        layout = Layout("contiguous", 1, tokens)
+    elif unbound["T"]:
+        layout = make_layout(cp.layout, mesh.shape[cp.axis_name], tokens, document_offsets)
+    else:
+        size = lax.axis_size(cp.axis_name)
+        layout = make_layout(cp.layout, size, tokens * size, document_offsets)
+    if layout.offsets is not None:
+        if len(layout.offsets) not in (1, batch):
+            raise ValueError(f"document_offsets has {len(layout.offsets)} rows, not B = {batch}.")
+        offsets = jnp.broadcast_to(layout.offsets, (batch, layout.offsets.shape[1]))
+        layout = dataclasses.replace(layout, offsets=offsets)
+
+    axis = cp.axis_name if cp and layout.num_shards > 1 else None
+    shards = Shards(layout, axis, cp.exchange if cp else "ring", axes["H"])
+    arguments, patterns = (shards, *arguments), ("B", *patterns)
+    call = local, tuple(options.items())
+    on_mesh = any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(arguments))
+    if not any(unbound.values()) and not (cp is None and on_mesh and mesh.explicit_axes):
+        return _run_locally(call, *arguments)
+
+    def spec(pattern: str) -> jax.P:
+        return jax.P(*(unbound.get(letter) or None for letter in pattern.split()))
+
+    def placed(pattern: str, x: jax.Array) -> jax.Array:
+        _check_divisible(x, pattern, unbound, mesh)
+        if not mesh.explicit_axes:
+            return x
+        parts = (tuple(a for a in _as_tuple(p) if a in mesh.explicit_axes) for p in spec(pattern))
+        return jax.reshard(x, jax.P(*(part or None for part in parts)))
+
+    patterns = jax.tree.broadcast(patterns, arguments)
+    in_specs = tuple(map(spec, jax.tree.leaves(patterns)))
+    out_specs = jax.tree.map(spec, out_patterns)
+    return _run_mapped(call, in_specs, out_specs, *jax.tree.map(placed, patterns, arguments))
+
+
+# Functions and options are static arguments, so that repeated calls outside `jit` compile once.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run_locally(call: tuple[Callable[..., Any], Any], *arguments: Any) -> Any:
+    return call[0](*arguments, **dict(call[1]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run_mapped(call: Any, in_specs: tuple[jax.P, ...], out_specs: Any, *arguments: Any) -> Any:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.shard_map(
+        functools.partial(_run_locally, call),
+        in_specs=jax.tree.unflatten(jax.tree.structure(arguments), in_specs),
+        out_specs=out_specs,
+        # All of them: a partly manual all-gather of bfloat16 has no working gradient.
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+    )(*arguments)
+
+
+def token_coordinates(
+    segment_ids: jax.Array,
+    *,
+    cp: ContextParallel | None = None,
+    document_offsets: jax.Array | None = None,
+) -> Coordinates:
+    """The document and the position of the token in each slot.
+
+    Args:
+      segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
+      cp: With it, `segment_ids` and the result are stored in its layout.
+      document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
+    """
+    Shapes().check("segment_ids", segment_ids, "B T", "integer")
+    segment_ids = checked_segment_ids(segment_ids, segment_ids)
+    return run_sharded(Shards.coordinates, cp, (segment_ids,), ("B T",), "B T", document_offsets)
+
+
+def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
+    """Segment ids that fit `tokens` [B, T, ...]; None is one document in each row."""
+    batch, length = tokens.shape[:2]
+    if segment_ids is None:
+        return jnp.ones((batch, length), jnp.int32)
+    Shapes().check("segment_ids", segment_ids, "B T", "integer")
+    if segment_ids.shape != (batch, length):
+        raise ValueError(
+            f"segment_ids must have shape [B, T] = {(batch, length)}, got {segment_ids.shape}."
+        )
+    checkify.debug_check(
+        jnp.all(segment_ids >= 0), "segment_ids holds a negative id. Mark padding with 0."
+    )
+    return jnp.asarray(segment_ids)
+
+
+def _mesh_axes(
+    cp: ContextParallel | None, arguments: tuple[Any, ...], patterns: tuple[Any, ...]
+) -> dict[str, tuple[str, ...]]:
+    """The axes that `cp` names. An unnamed batch or head axis is read from Explicit shardings."""
+    named = (cp.batch_axis, cp.axis_name, cp.head_axis) if cp else (None, None, None)
+    axes = dict(zip("BTH", map(_as_tuple, named), strict=True))
+    leaf_patterns = jax.tree.leaves(jax.tree.broadcast(patterns, arguments))
+    for pattern, leaf in zip(leaf_patterns, jax.tree.leaves(arguments), strict=True):
+        for letter, part in zip(pattern.split(), jax.typeof(leaf).sharding.spec, strict=False):
+            taken = {axis for names in axes.values() for axis in names}
+            if letter in ("B", "H") and not axes[letter]:
+                axes[letter] = tuple(axis for axis in _as_tuple(part) if axis not in taken)
+    return axes
+
+
+def _check_divisible(
+    x: jax.Array, pattern: str, axes: dict[str, tuple[str, ...]], mesh: jax.sharding.AbstractMesh
+) -> None:
+    for letter, size in zip(pattern.split(), x.shape, strict=False):
+        count = math.prod(mesh.shape[axis] for axis in axes.get(letter, ()))
+        if size % count:
+            what = {"B": "batch", "T": "length", "H": "number of heads"}[letter]
+            raise ValueError(
+                f"The {what}, {size}, must be a multiple of {count}, the size of mesh axes "
+                f"{axes[letter]}. Pad it, or use another mesh."
+            )
+
+
+def _is_bound(axis: str) -> bool:
+    """Whether a `shard_map` or a `vmap` around this call has split the axis already."""
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
+def _as_tuple(axes: Any) -> tuple[Any, ...]:
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)

@@ -1,0 +1,57 @@
+"""Fetching nearby rows from the ranks that hold them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.parallel.layouts import count_below, take_rows
+from jaxdsa._src.parallel.shards import Shards
+
+
+def fetch_rows(
+    tree: Any, shards: Shards, wanted_by: Callable[[jax.Array], jax.Array], reach: int
+) -> Any:
+    """For each leaf [B, T, ...], the rows `wanted_by(rank)` [B, n]; any value where one is -1.
+
+    A rank wants distinct rows, none more than `reach` rows from one of its own, and all on one
+    side. Every rank knows what the others want, so only those rows travel, in one exchange for
+    each distance between ranks: the count never depends on the documents.
+    """
+    layout, rank = shards.layout, shards.rank
+
+    def sources(asker: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = wanted_by(asker % shards.count)
+        owner, slot = layout.locate(jnp.maximum(rows, 0))
+        return jnp.where(rows >= 0, owner, -1), slot
+
+    owner, slot = sources(rank)
+    fetched = jax.tree.map(lambda x: take_rows(x, slot), tree)
+    pieces_per_stretch = 1 if layout.name == "contiguous" else 2
+    if layout.offsets is None:
+        stretches, shortest_piece = 1, layout.shard_length // pieces_per_stretch
+    else:
+        stretches, shortest_piece = layout.offsets.shape[1] - 1, 1
+    capacity = min(slot.shape[1], stretches * pieces_per_stretch * reach)
+    farthest = min(-(-reach // shortest_piece), shards.count - 1)
+    distances = {sign * step % shards.count for step in range(1, farthest + 1) for sign in (1, -1)}
+
+    for distance in sorted(distances):
+        their_owner, their_slot = sources(rank + distance)
+        running = jnp.cumsum(their_owner == rank, axis=1, dtype=jnp.int32)
+        packed = take_rows(their_slot, count_below(running, jnp.arange(1, capacity + 1)[None]))
+        parcel = shards.pass_on(jax.tree.map(lambda x, i=packed: take_rows(x, i), tree), distance)
+        arrives = owner == (rank - distance) % shards.count
+        place = jnp.cumsum(arrives, axis=1, dtype=jnp.int32) - 1
+        fetched = jax.tree.map(
+            lambda new, old, c=arrives, i=place: where_tokens(c, take_rows(new, i), old),
+            parcel,
+            fetched,
+        )
+    return fetched
+
+
+def where_tokens(condition: jax.Array, x: jax.Array, otherwise: Any) -> jax.Array:
+    """`jnp.where` with a condition [B, T] for arrays [B, T, ...]."""
+    return jnp.where(jnp.expand_dims(condition, range(2, x.ndim)), x, otherwise)

@@ -1,0 +1,129 @@
+"""Sparse attention and its indexer as their formulas, with ordinary autodiff.
+
+These hold whole `[T, K, D]` and `[T, S]` arrays, so they suit small inputs. They compute in float32,
+or in float64 if given it, and share no code with the fast paths.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+def sparse_mla(
+    query: jax.Array,
+    kv: jax.Array,
+    indices: jax.Array,
+    *,
+    scale: float,
+    value_dim: int | None = None,
+    sinks: jax.Array | None = None,
+    return_lse: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """The reference for `jaxdsa.sparse_mla`."""
+    keys, valid = _gather(_widen(kv), indices)
+    has_keys = valid.any(axis=-1)[..., None, None]
+    logits = scale * _einsum("bthd,btkd->bthk", jnp.where(has_keys, _widen(query), 0), keys)
+    logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
+    sink = -jnp.inf if sinks is None else _widen(sinks)[None, None, :, None]
+    logits = jnp.concatenate([logits, sink + jnp.zeros_like(logits[..., :1])], axis=-1)
+    log_weights, lse = _log_softmax(logits)
+    out = _einsum("bthk,btkd->bthd", jnp.exp(log_weights[..., :-1]), keys[..., :value_dim])
+    out = jnp.where(has_keys, out, 0).astype(query.dtype)
+    return (out, lse) if return_lse else out
+
+
+def indexer_topk(
+    query: jax.Array,
+    key: jax.Array,
+    weights: jax.Array,
+    *,
+    topk: int,
+    segment_ids: jax.Array | None = None,
+    compress_ratio: int = 1,
+) -> jax.Array:
+    """The reference for `jaxdsa.indexer_topk`."""
+    rows = key.shape[1]
+    visible = _visible(segment_ids, query.shape[:2], rows, compress_ratio)
+    scores = _index_scores(query, _widen(key)[:, None], weights)
+    best_first = jnp.lexsort((0.0 - scores, ~visible), axis=-1)[..., :topk]  # A stable sort.
+    chosen = jnp.where(jnp.take_along_axis(visible, best_first, axis=-1), best_first, rows)
+    chosen = jnp.sort(chosen, axis=-1)
+    padding = (0, 0), (0, 0), (0, max(topk - rows, 0))
+    return jnp.pad(jnp.where(chosen < rows, chosen, -1), padding, constant_values=-1).astype("int32")
+
+
+def indexer_loss(
+    index_query: jax.Array,
+    index_key: jax.Array,
+    index_weights: jax.Array,
+    query: jax.Array,
+    kv: jax.Array,
+    indices: jax.Array | None = None,
+    *,
+    scale: float,
+    dense: bool = False,
+    lse: jax.Array | None = None,
+    segment_ids: jax.Array | None = None,
+) -> jax.Array:
+    """The reference for `jaxdsa.indexer_loss`."""
+    if dense or indices is None:
+        visible = _visible(segment_ids, query.shape[:2], kv.shape[1], 1)
+        indices = jnp.where(visible, jnp.arange(kv.shape[1])[None, None], -1)
+    if segment_ids is not None:
+        indices = jnp.where(segment_ids[..., None] != 0, indices, -1)
+    keys, valid = _gather(_widen(kv), indices)
+    logits = scale * _einsum("bthd,btkd->bthk", _widen(query), keys)
+    logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
+    per_head = _log_softmax(logits)[0] if lse is None else logits - lse[..., None]
+    summed = jnp.where(valid, jax.nn.logsumexp(per_head, axis=2), -jnp.inf)
+    log_target = jax.lax.stop_gradient(_log_softmax(summed)[0])
+
+    real = valid.any(axis=-1, keepdims=True)
+    scores = _index_scores(
+        jnp.where(real[..., None], index_query, 0),
+        _gather(_widen(index_key), indices)[0],
+        jnp.where(real, index_weights, 0),
+    )
+    log_guess = _log_softmax(jnp.where(valid, scores, -jnp.inf))[0]
+    return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(-1)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _gather(rows: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    valid = (indices >= 0) & (indices < rows.shape[1])
+    taken = jax.vmap(lambda rows, indices: rows[indices])(rows, jnp.where(valid, indices, 0))
+    return jnp.where(valid[..., None], taken, 0), jnp.asarray(valid)
+
+
+def _log_softmax(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """And the log of the sum. Rows of -inf, and an entry of +inf, give no NaN."""
+    top = logits.max(axis=-1, keepdims=True)
+    finite = jnp.isfinite(top)
+    lse = jnp.where(finite, jax.nn.logsumexp(jnp.where(finite, logits, 0), -1, keepdims=True), top)
+    return jnp.where(finite, logits - lse, -jnp.inf), lse[..., 0]
+
+
+def _index_scores(query: jax.Array, keys: jax.Array, weights: jax.Array) -> jax.Array:
+    products = jnp.matmul(_widen(query), keys.mT, precision="highest")
+    return _einsum("btg,btgs->bts", _widen(weights), jax.nn.relu(products))
+
+
+def _visible(
+    segment_ids: jax.Array | None, shape: tuple[int, ...], rows: int, ratio: int
+) -> jax.Array:
+    """[B, T, rows], by comparing every pair of tokens."""
+    ids = jnp.ones(shape, int) if segment_ids is None else jnp.asarray(segment_ids)
+    run = jnp.cumsum(jnp.diff(ids, axis=1, prepend=ids[:, :1]) != 0, axis=1)
+    sees = (run[:, :, None] == run[:, None]) & jnp.tri(shape[1], dtype=bool)[None]
+    sees &= ids[:, :, None] != 0
+    if ratio == 1:
+        return sees
+    ends_group = (ids != 0) & (sees.sum(axis=-1) % ratio == 0)
+    row_ending_here = jnp.where(ends_group, jnp.cumsum(ends_group, axis=1) - 1, -1)
+    return _einsum("btu,bus->bts", sees.astype("float32"), jax.nn.one_hot(row_ending_here, rows)) > 0

@@ -1,0 +1,68 @@
+"""Rotary position embeddings, with YaRN."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdsa._src.sequence.checks import check_positive
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """YaRN's stretch of the slow rotary frequencies, applied at every sequence length.
+
+    Attributes:
+      factor: By how much the context was extended.
+      original_length: The context before that.
+      beta_fast: Pairs that turn more often than this within the original context are kept.
+      beta_slow: Pairs that turn less often than this are slowed by the whole factor.
+      mscale_all_dim: Logits grow by `(1 + 0.1 * mscale_all_dim * ln(factor)) ** 2`.
+    """
+
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale_all_dim: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in "factor", "original_length", "beta_fast", "beta_slow":
+            check_positive(name, getattr(self, name))
+
+    @property
+    def logit_factor(self) -> float:
+        return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))) ** 2
+
+
+def rope_frequencies(width: int, theta: float, yarn: Yarn | None = None) -> np.ndarray:
+    """float32 [width / 2]."""
+    pair = np.arange(width // 2)
+    frequencies = theta ** (-2 * pair / width)
+    if yarn is not None:
+        fast, slow = (
+            width * math.log(yarn.original_length / (2 * math.pi * turns)) / (2 * math.log(theta))
+            for turns in (yarn.beta_fast, yarn.beta_slow)
+        )
+        low, high = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
+        slowed = np.clip((pair - low) / (high - low or 0.001), 0, 1)
+        frequencies = frequencies * (1 - slowed + slowed / yarn.factor)
+    return frequencies.astype(np.float32)
+
+
+def rope_angles(positions: jax.Array, frequencies: np.ndarray | jax.Array) -> jax.Array:
+    """[B, T, pairs], as a float32 product: published weights were trained with its rounding."""
+    return positions.astype(jnp.float32)[..., None] * frequencies[None, None]
+
+
+def rotate(x: jax.Array, angles: jax.Array, *, interleaved: bool = True) -> jax.Array:
+    """Turns all channels of `x` [B, T, ..., 2 * pairs]. Pairs are neighbours, or else halves."""
+    angles = jnp.expand_dims(angles, range(2, x.ndim - 1))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    pair_shape, pair_axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    pairs = x.astype(jnp.promote_types(x.dtype, jnp.float32)).reshape(*x.shape[:-1], *pair_shape)
+    a, b = jnp.unstack(pairs, axis=pair_axis)
+    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=pair_axis)
+    return turned.reshape(x.shape).astype(x.dtype)

@@ -1,0 +1,47 @@
+"""The key rows that each query attends to: a list, ranges, or both."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A range costs two numbers however many rows it holds, so dense attention stays linear in T.
+
+    Attributes:
+      indices: [B, T, K]. Entries outside the keys are ignored.
+      ranges: Pairs `(start, stop)`, each [B, T] and within the keys.
+      longest_ranges: The most rows that each range can hold.
+      usual_count: How many rows a query usually lists, where that is far below K.
+    """
+
+    indices: jax.Array | None = None
+    ranges: tuple[tuple[jax.Array, jax.Array], ...] = ()
+    longest_ranges: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    usual_count: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def folded(self, num_rows: int) -> "Selection":
+        """With the batch folded into both queries and rows, and -1 for every ignored entry."""
+        batch = len(jax.tree.leaves(self)[0])
+        first_row = num_rows * jnp.arange(batch, dtype=jnp.int32)[:, None]
+        indices = self.indices
+        if indices is not None:
+            valid = (indices >= 0) & (indices < num_rows)
+            indices = jnp.where(valid, indices + first_row[..., None], -1)
+        ranges = jax.tree.map(lambda bound: bound + first_row, self.ranges)
+        return jax.tree.map(fold_batch, dataclasses.replace(self, indices=indices, ranges=ranges))
+
+
+def fold_batch(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[2:])
+
+
+def used_span(used: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Along the last axis: the first True, and how many entries reach from it to the last True."""
+    place = jax.lax.broadcasted_iota(jnp.int32, used.shape, used.ndim - 1)
+    stop = jnp.where(used, place + 1, 0).max(axis=-1)
+    first = jnp.minimum(jnp.where(used, place, used.shape[-1]).min(axis=-1), stop)
+    return first, stop - first

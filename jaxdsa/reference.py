@@ -1,0 +1,5 @@
+"""Each operation as its formula, with ordinary autodiff: for small inputs and for your own tests."""
+
+from jaxdsa._src.reference.attention import indexer_loss, indexer_topk, sparse_mla
+
+__all__ = ["indexer_loss", "indexer_topk", "sparse_mla"]

@@ -1,0 +1,30 @@
+"""Array twins of the PTX helpers, so that the interpreter can run the real kernel bodies."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+_MAX_BLOCKS, _WARPGROUPS = 32, 2
+
+
+def gather_rows(source, ids, target):
+    target[...] = jnp.where(ids[:, None] >= 0, source[...][ids], 0)
+
+
+def wait_for_gathers(pending=0):
+    """The twin's gather is done when it returns."""
+
+
+def new_row_sums(rows, width):
+    """The interpreter has no atomic add, so each warpgroup gets sums of its own."""
+    return jnp.zeros((_MAX_BLOCKS, _WARPGROUPS, rows, width), jnp.float32)
+
+
+def add_to_rows(sums, ids, first_column, update):
+    owner = lax.axis_index("block"), lax.axis_index("warpgroup")
+    mine = sums.at[*owner, :, pl.ds(first_column, update.shape[1])]
+    mine[...] = mine[...].at[ids].add(update, mode="drop", wrap_negative_indices=False)
+
+
+def read_row_sums(sums):
+    return sums.sum(axis=(0, 1))
