@@ -28,3 +28,16 @@ def add_to_rows(sums, ids, first_column, update):
 
 def read_row_sums(sums):
     return sums.sum(axis=(0, 1))
+
+
+def count_digits(bins, digits):
+    bins[...] = bins[...].at[jnp.minimum(digits, bins.shape[0])].add(1, mode="drop")
+
+
+def running_sum(warp_sums, run):
+    return jnp.cumsum(run), run.sum()
+
+
+def store_at(target, places, values):
+    values = lax.bitcast_convert_type(values, target.dtype)
+    target[...] = target[...].at[places].set(values, mode="drop", wrap_negative_indices=False)

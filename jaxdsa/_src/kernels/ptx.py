@@ -1,21 +1,26 @@
-"""Row gathers and scatters, which Pallas lacks on Hopper. All inline PTX lives here.
+"""Gathers, scatters, histograms and running sums, which Pallas lacks. All inline PTX lives here.
 
 The interpreter cannot run PTX, so `tests/kernels/twins.py` has an array twin of each helper.
 """
 
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.mosaic.gpu import utils as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jaxdsa._src.kernels.compat import READ_ONLY, Ref
 from jaxdsa._src.kernels.tiles import MATRIX, PER_ROW, SWIZZLED, TILE
+
+RUN = 2048  # A warpgroup holds this many values in order, 16 neighbours to a thread.
+IN_ORDER = plgpu.Layout.WG_STRIDED((RUN,), vec_size=RUN // 128)
 
 
 def gather_layout(rows: int) -> Any:
@@ -81,7 +86,7 @@ def new_row_sums(rows: int, width: int) -> jax.Array:
     return jnp.zeros((rows, width), jnp.float32)
 
 
-def add_to_rows(sums: Ref, ids: jax.Array, first_column: jax.Array, update: jax.Array) -> None:
+def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
     """Atomically adds `update[r]` to row `ids[r]` from `first_column` on, unless the id is negative.
 
     Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
@@ -123,10 +128,82 @@ def read_row_sums(sums: jax.Array) -> jax.Array:
     return sums[:, np.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
 
 
-def _asm(text: str, constraints: str, operands: list[Any]) -> None:
+def count_digits(bins: Ref, digits: jax.Array) -> None:
+    """Adds one to `bins[digit]`, in shared memory, for each of a run of digits that has a bin."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), IN_ORDER))
+    def count(_: Any, bins_ref: Any, digits: Any) -> None:
+        for digit in _scalars(digits):
+            _asm(
+                f""".reg .b32 at; .reg .pred ok; setp.lt.u32 ok, $1, {bins.shape[0]};
+                mad.lo.u32 at, $1, 4, $0; @ok red.shared.add.u32 [at], 1;""",
+                "r,r",
+                [_address(bins_ref), digit],
+            )
+
+    count(bins, digits)
+
+
+def running_sum(warp_sums: Ref, run: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inclusive running sum of a run of int32, and its total. `warp_sums` is four shared words."""
+    results = (
+        plgpu.ShapeDtypeStruct((RUN,), jnp.int32, layout=IN_ORDER),
+        plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())),
+    )
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), IN_ORDER), return_type=results)
+    def scan(_: Any, warp_sums: Any, run: Any) -> tuple[Any, Any]:
+        in_thread = list(itertools.accumulate(_scalars(run), arith.addi))
+        address, int32 = _address(warp_sums), run.mlir_dtype
+        across_lanes = "".join(
+            f"shfl.sync.up.b32 other|ok, sum, {1 << level}, 0, -1; @ok add.s32 sum, sum, other;"
+            for level in range(5)
+        )
+        across_warps = "".join(
+            f"setp.gt.u32 ok, warp, {warp}; @ok add.s32 sum, sum, w{warp};" for warp in range(3)
+        )
+        both = _asm(
+            f""".reg .b32 sum, other, warp, w<4>; .reg .pred ok; mov.b32 sum, $3; {across_lanes}
+            mov.u32 warp, %tid.x; bfe.u32 warp, warp, 5, 2;
+            mov.u32 other, %laneid; setp.eq.u32 ok, other, 31; mad.lo.u32 other, warp, 4, $2;
+            bar.sync $4, 128; @ok st.shared.b32 [other], sum; bar.sync $4, 128;
+            ld.shared.v4.b32 {{w0, w1, w2, w3}}, [$2]; {across_warps}
+            sub.s32 $0, sum, $3; add.s32 w0, w0, w1; add.s32 w2, w2, w3; add.s32 $1, w0, w2;""",
+            "=r,=r,r,r,r",
+            [address, in_thread[-1], mgpu.warpgroup_barrier_idx(sync=False)],
+            returns="!llvm.struct<(i32, i32)>",
+        )
+        before, total = (llvm.extractvalue(int32, both, [field]) for field in range(2))
+        sums = [arith.addi(before, value) for value in in_thread]
+        registers = np.full_like(run.registers, vector.from_elements(run.registers.item().type, sums))
+        return (
+            FragmentedArray(_registers=registers, _layout=run.layout, _is_signed=True),
+            FragmentedArray.splat(total, (), is_signed=True),
+        )
+
+    return scan(warp_sums, run)
+
+
+def store_at(target: Ref, places: jax.Array, values: jax.Array) -> None:
+    """`target[places] = values` in global memory, for a run of 32-bit values. Skips place -1."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), IN_ORDER, IN_ORDER))
+    def store(_: Any, target: Any, places: Any, values: Any) -> None:
+        for place, value in zip(_scalars(places), _scalars(values), strict=True):
+            _asm(
+                """.reg .b64 at; .reg .pred ok; setp.ge.s32 ok, $1, 0;
+                mad.wide.u32 at, $1, 4, $0; @ok st.global.b32 [at], $2;""",
+                "l,r,r",
+                [_address(target), place, value],
+            )
+
+    store(target, places, values)
+
+
+def _asm(text: str, constraints: str, operands: list[Any], returns: str = "!llvm.void") -> Any:
     clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
-    void = ir.Type.parse("!llvm.void")
-    llvm.inline_asm(void, operands, f"{{{text}}}", clobbers, has_side_effects=True)
+    result = ir.Type.parse(returns)
+    return llvm.inline_asm(result, operands, f"{{{text}}}", clobbers, has_side_effects=True)
 
 
 def _address(ref: Any) -> Any:

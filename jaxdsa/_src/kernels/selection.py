@@ -5,47 +5,73 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.launch import pad_to, round_up
 from jaxdsa._src.kernels.tiles import TILE, load_small
+from jaxdsa._src.sequence.selection import Selection, used_span
+
+_ALL_SLOTS = pl.ds(0, TILE)
 
 
-class Selection(NamedTuple):
+class TiledSelection(NamedTuple):
     """For N queries, with the batch folded into both queries and rows."""
 
-    ids: jax.Array  # [N, tiles, 64] rows, -1 for none.
-    span: jax.Array  # [N, 2]: the first tile that holds a row, and the tiles up to the last.
+    ids: Any  # [N, tiles, 64] rows, -1 for none; None without a list.
+    # [N, 2 + 2 * ranges]: the list's first used tile and how many follow, then the ranges' bounds.
+    span: Any
 
 
-def tile_selection(indices: jax.Array, num_rows: int) -> Selection:
-    """From `indices` [B, T, K] into `num_rows` rows per batch entry."""
-    batch, tokens, slots = indices.shape
-    first_row = num_rows * jnp.arange(batch, dtype=jnp.int32)[:, None, None]
-    ids = jnp.where((indices >= 0) & (indices < num_rows), indices + first_row, -1)
-    ids = jnp.pad(ids, ((0, 0), (0, 0), (0, -slots % TILE)), constant_values=-1)
-    ids = ids.reshape(batch * tokens, -1, TILE)
-    used, tile = (ids >= 0).any(axis=2), jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
-    stop = jnp.where(used, tile + 1, 0).max(axis=1)
-    first = jnp.where(used, tile, stop[:, None]).min(axis=1)
-    return Selection(ids, jnp.stack([first, stop - first], axis=1))
+def tile_selection(selection: Selection, num_rows: int) -> TiledSelection:
+    selection = selection.folded(num_rows)
+    bounds = jax.tree.leaves(selection.ranges)
+    if (ids := selection.indices) is None:
+        used = (jnp.zeros_like(bounds[0]),) * 2
+    else:
+        ids = pad_to(ids, len(ids), round_up(ids.shape[1], TILE), fill=-1).reshape(len(ids), -1, TILE)
+        used = used_span((ids >= 0).any(axis=2))
+    return TiledSelection(ids, jnp.stack([*used, *bounds], axis=1))
+
+
+def most_steps(selection: Selection) -> int:
+    listed = 0 if selection.indices is None else selection.indices.shape[-1]
+    return sum(pl.cdiv(size, TILE) for size in (listed, *selection.longest_ranges))
 
 
 @dataclasses.dataclass(frozen=True)
 class TileWalk:
     """Inside a kernel, the tiles of one query. Steps count from 0 up to `steps`."""
 
-    ids: Ref
+    ids: Ref | None
     first: jax.Array
+    ranges: list[tuple[jax.Array, jax.Array, jax.Array]]  # First step, start and stop.
     steps: jax.Array
 
     @classmethod
-    def of(cls, ids: Ref, span: Ref, token: jax.Array) -> "TileWalk":
-        return cls(ids.at[token], span[token, 0], span[token, 1])
+    def of(cls, selection: TiledSelection, token: jax.Array) -> "TileWalk":
+        ids, span = selection
+        first, steps, *bounds = (span[token, column] for column in range(span.shape[1]))
+        ranges = []
+        for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
+            ranges.append((steps, start, stop))
+            steps += lax.div(stop - start + TILE - 1, TILE)
+        return cls(None if ids is None else ids.at[token], first, ranges, steps)
 
-    def load(self, step: Any, layout: Any, slots: Any = slice(None)) -> jax.Array:
+    def load(self, step: Any, layout: Any, slots: Any = _ALL_SLOTS) -> jax.Array:
         """The ids of a step. Past the last step they are valid but arbitrary, for prefetching."""
-        tile = jnp.minimum(self.first + step, self.ids.shape[0] - 1)
-        return load_small(self.ids.at[tile, slots], layout)
+        ids = None
+        if self.ids is not None:
+            tile = jnp.minimum(self.first + step, self.ids.shape[0] - 1)
+            ids = load_small(self.ids.at[tile, slots], layout)
+        for first_step, start, stop in self.ranges:
+            rows = plgpu.broadcasted_iota(jnp.int32, (slots.size,), 0, layout=layout)
+            rows += start + (step - first_step) * TILE + slots.start
+            rows = jnp.where(rows < stop, rows, -1)
+            ids = rows if ids is None else jnp.where(step < first_step, ids, rows)
+        return jnp.asarray(ids)
 
     def only_real(self, step: Any, ids: jax.Array) -> jax.Array:
         """All -1 past the last step, so that a gather needs no branch around it."""

@@ -12,10 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
-from jaxdsa._src.kernels.selection import Selection, TileWalk, mask_bias
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
+    LOWEST,
     MATRIX,
     PER_COLUMN,
     PER_ROW,
@@ -31,7 +32,6 @@ from jaxdsa._src.kernels.tiles import (
 )
 
 _STAGES = 3  # One tile is gathered, one scored and one summed at a time.
-_LOWEST = -1e30  # A finite start for the running maximum keeps inf - inf out.
 
 
 class _Shared(NamedTuple):
@@ -53,29 +53,30 @@ class _Shared(NamedTuple):
 def attend(
     query: jax.Array,
     kv: jax.Array,
-    selection: Selection,
+    selection: TiledSelection,
     sinks: jax.Array,
     *,
     scale: float,
     value_dim: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """[N, H, D], [S, D] and sinks [H] give the output [N, H, Dv] and the LSE without the sink.
+    """[N, H, D], [S, D] and sinks [B, H] give the output [N, H, Dv] and the LSE without the sink.
 
     H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64.
     """
     tokens, heads, _ = query.shape
 
-    def sparse_attention_forward(query, kv, ids, span, sinks, out, lse, *scratch):  # type: ignore
+    def sparse_attention_forward(query, kv, selection, sinks, out, lse, *scratch):  # type: ignore
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         # Blocks of one token are neighbours, so the second finds its keys in L2.
         token, group = block_coordinates(tokens, heads // TILE)
         group = pl.ds(group * TILE, TILE)
-        walk = TileWalk.of(ids, span, token)
+        walk = TileWalk.of(selection, token)
 
         @pl.when(warpgroup == 2)
         def _() -> None:
             plgpu.set_max_registers(184, action="increase")
-            _score(query.at[token, group], sinks.at[group], lse.at[token, group], walk, shared, scale)
+            sink = sinks.at[lax.div(token, tokens // sinks.shape[0]), group]
+            _score(query.at[token, group], sink, lse.at[token, group], walk, shared, scale)
 
         @pl.when(warpgroup < 2)
         def _() -> None:
@@ -108,7 +109,7 @@ def attend(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, *selection, sinks)
+    )(query, kv, selection, sinks)
 
 
 def _score(query: Ref, sinks: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale: float) -> None:
@@ -150,7 +151,7 @@ def _score(query: Ref, sinks: Ref, lse: Ref, walk: TileWalk, shared: _Shared, sc
         plgpu.barrier_arrive(shared.scored.at[stage])
         return new_top, total * shrink + weights.sum(axis=1)
 
-    start = full((TILE,), _LOWEST, PER_ROW), full((TILE,), 0, PER_ROW)
+    start = full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW)
     top, total = lax.fori_loop(0, walk.steps, step, start)
     plgpu.barrier_arrive(shared.units_free.at[lax.rem(walk.steps, 2)])
     with_sink = total + jnp.exp2(load_small(sinks, PER_ROW) * LOG2_E - top)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.selection import Selection, TileWalk
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     MATRIX,
@@ -40,7 +40,7 @@ class _Shared(NamedTuple):
 def accumulate_gradients(
     query: jax.Array,
     kv: jax.Array,
-    selection: Selection,
+    selection: TiledSelection,
     d_out: jax.Array,
     weights: jax.Array,
     first_token: jax.Array,
@@ -56,7 +56,7 @@ def accumulate_gradients(
     width = next(width for width in (3 * TILE, 2 * TILE, TILE) if dim % width == 0)
     groups, slices = heads // block_heads, dim // width
 
-    def sparse_attention_gradients(query, kv, ids, span, d_out, weights, first, d_query, d_kv, *scratch):  # type: ignore
+    def sparse_attention_gradients(query, kv, selection, d_out, weights, first, d_query, d_kv, *scratch):  # type: ignore
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         # One slice after the other, so that more of its rows stay in L2.
         part, local, group = block_coordinates(slices, weights.shape[0], groups)
@@ -65,7 +65,7 @@ def accumulate_gradients(
 
         @pl.when(token < tokens)
         def _() -> None:
-            walk = TileWalk.of(ids, span, token)
+            walk = TileWalk.of(selection, token)
 
             @pl.when(warpgroup == _STAGES)
             def _() -> None:
@@ -103,7 +103,7 @@ def accumulate_gradients(
         num_threads=_STAGES + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, *selection, d_out, weights, first_token.reshape(1), d_query, d_kv)
+    )(query, kv, selection, d_out, weights, first_token.reshape(1), d_query, d_kv)
 
 
 def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> None:

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
-from jaxdsa._src.kernels.selection import Selection, TileWalk, mask_bias
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
@@ -48,13 +48,14 @@ class _Shared(NamedTuple):
 def attention_weights(
     query: jax.Array,
     kv: jax.Array,
-    selection: Selection,
+    selection: TiledSelection,
     d_out: jax.Array,
     lse: jax.Array,
     delta: jax.Array,
     first_token: jax.Array,
     *,
     num_tokens: int,
+    steps: int,
     scale: float,
 ) -> jax.Array:
     """For `num_tokens` queries from `first_token` on: [token, step, 2, H, 64 keys].
@@ -65,14 +66,14 @@ def attention_weights(
     tokens, heads, _ = query.shape
     value_dim = d_out.shape[2]
 
-    def sparse_attention_weights(query, kv, ids, span, d_out, lse, delta, first, weights, *scratch):  # type: ignore
+    def sparse_attention_weights(query, kv, selection, d_out, lse, delta, first, weights, *scratch):  # type: ignore
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         local, group = block_coordinates(num_tokens, heads // TILE)
         token, group = first[0] + local, pl.ds(group * TILE, TILE)
 
         @pl.when(token < tokens)
         def _() -> None:
-            walk = TileWalk.of(ids, span, token)
+            walk = TileWalk.of(selection, token)
 
             @pl.when((warpgroup == 0) & (walk.steps > 0))
             def _() -> None:
@@ -94,7 +95,7 @@ def attention_weights(
     return plgpu.kernel(
         sparse_attention_weights,
         out_type=jax.ShapeDtypeStruct(
-            (num_tokens, selection.ids.shape[1], 2, heads, TILE), query.dtype
+            (num_tokens, steps, 2, heads, TILE), query.dtype
         ),
         scratch_types=_Shared(
             values=operand_buffer((_STAGES, TILE, value_dim), query.dtype),
@@ -114,7 +115,7 @@ def attention_weights(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, *selection, d_out, lse, delta, first_token.reshape(1))
+    )(query, kv, selection, d_out, lse, delta, first_token.reshape(1))
 
 
 def _release_all_stages(shared: _Shared) -> None:

@@ -15,6 +15,7 @@ from jaxdsa._src.kernels.compat import Ref
 
 TILE = 64  # Rows of one matrix instruction, and 16-bit channels in one swizzled line.
 LOG2_E = math.log2(math.e)
+LOWEST = -1e30  # A finite floor for a running maximum keeps inf - inf out.
 
 SWIZZLED = (plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128))
 MATRIX = plgpu.Layout.WGMMA

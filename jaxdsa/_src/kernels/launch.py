@@ -1,0 +1,55 @@
+"""What every launch needs: the batch folded into the tokens, and sizes padded to whole tiles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.sequence.selection import fold_batch
+from jaxdsa._src.sequence.varying import varying_like
+
+MULTIPROCESSORS = 132  # Of an H100 or H200. Whole waves of blocks leave none idle.
+
+
+def launches_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of arrays [B, ...] and static keywords: `vmap` becomes a larger batch."""
+
+    @functools.wraps(function)
+    def launch(*arrays: Any, **options: Any) -> Any:
+        @jax.custom_batching.custom_vmap
+        def run(*arrays: Any) -> Any:
+            return varying_like(function(*arrays, **options), arrays)
+
+        @run.def_vmap
+        def _(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
+            def fold(x: jax.Array, is_mapped: bool) -> jax.Array:
+                return fold_batch(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)))
+
+            results = run(*jax.tree.map(fold, arrays, tuple(mapped)))
+            unfolded = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
+            return unfolded, jax.tree.map(lambda _: True, results)
+
+        return run(*arrays)
+
+    return launch
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def pad_to(x: jax.Array, *shape: int, fill: float = 0) -> jax.Array:
+    padding = [(0, size - old) for size, old in zip(shape, x.shape, strict=True)]
+    return jnp.pad(x, padding, constant_values=jnp.array(fill, x.dtype))
+
+
+def fold_and_pad(x: jax.Array, *sizes: int, fill: float = 0) -> jax.Array:
+    """Folds the batch into the tokens, and pads the other axes to `sizes`."""
+    return pad_to(fold_batch(x), x.shape[0] * x.shape[1], *sizes, fill=fill)
+
+
+def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes `fold_and_pad`, and any padding of the tokens."""
+    return x[: shape[0] * shape[1], *(slice(size) for size in shape[2:])].reshape(shape)
