@@ -8,6 +8,7 @@ from jaxdsa._src.ops.topk.api import indexer_topk
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
 from jaxdsa._src.parallel.layouts import from_layout, to_layout
 from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
+from jaxdsa._src.sequence.checks import checking_mode
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "ContextParallel",
     "Coordinates",
     "causal_mask",
+    "checking_mode",
     "from_layout",
     "indexer_loss",
     "indexer_topk",

@@ -46,6 +46,10 @@ def choose(
     return "xla"
 
 
+def kernels_run_here() -> bool:
+    return _obstacle(target_device()[1], jnp.bfloat16, {}) is None
+
+
 def target_device() -> tuple[str, str]:
     """The platform and kind of the mesh's devices, or else of the default device."""
     device: Any = jax.sharding.get_abstract_mesh().abstract_device

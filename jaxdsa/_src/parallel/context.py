@@ -9,11 +9,10 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import checkify
 
 from jaxdsa._src.parallel.layouts import Array, Layout, LayoutName, make_layout
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import Shapes, check_choice
+from jaxdsa._src.sequence.checks import Shapes, check_choice, check_values
 from jaxdsa._src.sequence.documents import Coordinates
 
 Exchange = Literal["ring", "streaming", "all_gather"]
@@ -165,9 +164,8 @@ def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
         raise ValueError(
             f"segment_ids must have shape [B, T] = {(batch, length)}, got {segment_ids.shape}."
         )
-    checkify.debug_check(
-        jnp.all(segment_ids >= 0), "segment_ids holds a negative id. Mark padding with 0."
-    )
+    lowest = segment_ids.min()
+    check_values(lowest >= 0, "segment_ids must not be negative. Mark padding with 0.", lowest)
     return jnp.asarray(segment_ids)
 
 

@@ -1,5 +1,6 @@
 """Checks of arguments, with errors that give the values seen and the fix."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Collection
@@ -8,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "any": jnp.generic}
+_checks_traced_values = jax.make_user_context(default_value=False)
 
 
 class Shapes:
@@ -28,7 +29,7 @@ class Shapes:
         if len(shape) != len(letters) or 0 in shape:
             raise ValueError(f"{name} must have shape {wanted}, with no empty axis; got {shape}.")
         if not jnp.issubdtype(array.dtype, _KINDS[kind]):
-            raise ValueError(f"{name} must have a {kind} type, got {array.dtype}. Cast it first.")
+            raise ValueError(f"{name} must have some {kind} type, got {array.dtype}. Cast it first.")
         for letter, size in zip(letters, shape, strict=True):
             known, source = self._seen.setdefault(letter, (size, f"{name} has shape {shape}"))
             if size != known:
@@ -64,12 +65,26 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
+def checking_mode() -> contextlib.AbstractContextManager[Any]:
+    """A context in which traced segment ids and offsets are checked too, as the program runs.
+
+    A bad value then raises `jax.errors.JaxRuntimeError` with the usual message. Each check makes
+    the device wait for the host, and entering the context compiles jitted functions again.
+    """
+    return _checks_traced_values(True)
+
+
 def check_values(holds: Any, message: str, values: Any) -> None:
-    """Raises now if the values are known. Traced ones are checked only under `checkify`."""
-    if isinstance(holds, jax.core.Tracer):
-        checkify.debug_check(holds, message + " Got {}.", values)
-    elif not holds:
-        raise ValueError(f"{message} Got {np.array2string(np.asarray(values), threshold=40)}.")
+    """Raises now if the values are known. Traced ones are checked only in `checking_mode`."""
+
+    def check(holds: Any, values: Any) -> None:
+        if not holds:
+            raise ValueError(f"{message} Got {np.array2string(np.asarray(values), threshold=40)}.")
+
+    if not isinstance(holds, jax.core.Tracer):
+        check(holds, values)
+    elif _checks_traced_values.value:
+        jax.debug.callback(check, holds, values)
 
 
 def as_indices(indices: Any) -> jax.Array:

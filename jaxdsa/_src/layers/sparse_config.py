@@ -1,0 +1,93 @@
+"""The sizes of a DeepSeek Sparse Attention layer, and those of the published models."""
+
+import dataclasses
+from typing import Self
+
+from jaxdsa._src.sequence.checks import check_integer, check_positive
+from jaxdsa._src.sequence.rope import Yarn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepSeekSparseAttentionConfig:
+    """Sizes are named as in the published `config.json`. Change one with `dataclasses.replace`.
+
+    Attributes:
+      hidden_size: The width of the layer's input and output.
+      num_attention_heads: H.
+      q_lora_rank: The width of the query's latent.
+      kv_lora_rank: The width of the latent that all heads share as key and value.
+      qk_nope_head_dim: A head's key channels without rotation.
+      qk_rope_head_dim: Its rotated channels. The indexer rotates as many.
+      v_head_dim: A head's value channels.
+      index_n_heads: The indexer's heads.
+      index_head_dim: Their width.
+      index_topk: How many keys a token selects.
+      rope_theta: The base of the rotary frequencies.
+      yarn: Their stretch, if any.
+      index_rope_interleaved: The indexer pairs neighbouring channels (GLM-5), not halves (V3.2).
+      index_fp8: Select with `indexer_topk(..., fp8=True)`.
+      has_indexer: If False, the layer has no indexer weights and must be given `indices`.
+    """
+
+    hidden_size: int
+    num_attention_heads: int
+    q_lora_rank: int
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 2048
+    rope_theta: float = 10_000.0
+    yarn: Yarn | None = None
+    index_rope_interleaved: bool = False
+    index_fp8: bool = False
+    has_indexer: bool = True
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is int:
+                check_integer(field.name, getattr(self, field.name))
+        check_positive("rope_theta", self.rope_theta)
+        if not isinstance(self.yarn, Yarn | None):
+            raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {self.yarn!r}.")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
+            raise ValueError(
+                "qk_rope_head_dim must be even and at most index_head_dim = "
+                f"{self.index_head_dim}, got {self.qk_rope_head_dim}."
+            )
+
+    @property
+    def softmax_scale(self) -> float:
+        """From a head's width before absorption."""
+        factor = 1.0 if self.yarn is None else self.yarn.logit_factor
+        return factor * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+
+    @classmethod
+    def deepseek_v32(cls) -> Self:
+        yarn = Yarn(factor=40, original_length=4096, mscale_all_dim=1)
+        return cls(hidden_size=7168, num_attention_heads=128, q_lora_rank=1536, yarn=yarn)
+
+    @classmethod
+    def glm_5(cls) -> Self:
+        return cls(
+            hidden_size=6144,
+            num_attention_heads=64,
+            q_lora_rank=2048,
+            qk_nope_head_dim=192,
+            v_head_dim=256,
+            index_n_heads=32,
+            rope_theta=1e6,
+            index_rope_interleaved=True,
+        )
+
+    @classmethod
+    def glm_5_2(cls, layer: int) -> Self:
+        """Layers 0, 1, 2, 6, 10, ... have an indexer; the others reuse the latest selection."""
+        selects = owns_indexer(check_integer("layer", layer, minimum=0), frequency=4, offset=3)
+        return dataclasses.replace(cls.glm_5(), rope_theta=8e6, has_indexer=selects)
+
+
+def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:
+    return max(layer + 1 - offset, 0) % frequency == 0

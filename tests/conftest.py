@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+from jaxdsa._src.ops.implementation import kernels_run_here  # noqa: E402
+from tests.support import KERNELS, XLA  # noqa: E402
+
+if jax.default_backend() == "cpu":
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    markers = item.config.option.markexpr
+    if item.get_closest_marker("gpu") and not kernels_run_here():
+        (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
+    if item.get_closest_marker("interpreted") and markers != "interpreted":
+        pytest.skip("run with -m interpreted")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(XLA, id="xla"), pytest.param(KERNELS, id="kernels", marks=pytest.mark.gpu)],
+)
+def path(request):
+    """One suite judges both paths."""
+    return request.param

@@ -1,0 +1,119 @@
+"""The real kernel bodies on a CPU, with race detection and NaN in every fresh buffer."""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdsa._src.ops import implementation
+from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.sequence.selection import Selection
+from tests.kernels import twins
+from tests.support import (
+    KERNELS,
+    KERNELS_FP16,
+    assert_close,
+    attention_case,
+    check_attention,
+    check_loss,
+    check_topk,
+    index_case,
+    loss_case,
+    normal,
+    segments,
+)
+
+pytestmark = pytest.mark.interpreted
+
+
+def helpers(module):
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return {name: f for name, f in functions if f.__module__ == module.__name__ and name[0] != "_"}
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jaxdsa._src.kernels import index_scores, ptx, radix_select
+
+    assert helpers(ptx).keys() - helpers(twins).keys() == {"gather_layout"}
+    for name, twin in helpers(twins).items():
+        monkeypatch.setattr(ptx, name, twin)
+    monkeypatch.setattr(implementation, "target_device", lambda: ("gpu", "NVIDIA H100"))
+    # So that resident blocks take several turns even on small inputs.
+    monkeypatch.setattr(index_scores, "MULTIPROCESSORS", 2)
+    monkeypatch.setattr(radix_select, "_BLOCKS", 3)
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("path", "heads", "slots", "widths"),
+    [(KERNELS, 3, 270, (576, 512)), (KERNELS_FP16, 96, 65, (512, 512)), (KERNELS, 1, 1, (96, 64))],
+)
+def test_attention(path, heads, slots, widths):
+    inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
+    indices[0, 1], indices[0, 2, :64] = -1, -1
+    check_attention(path, inputs, indices, cotangent, options)
+
+
+def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
+    from jaxdsa._src.kernels import sparse_attention
+
+    monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
+    monkeypatch.setattr(sparse_attention, "MULTIPROCESSORS", 3)
+    (query, kv, _), indices, (d_out, delta), options = attention_case(KERNELS, 2, 2, 5, rows=90, batch=2)
+    ranges = np.int32([[[[3, 0], [9, 80]], [[70, 0], [10, 90]]], [[[80, 1], [0, 0]], [[83, 2], [0, 4]]]])
+    selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
+
+    def both_passes(backend):
+        out, lse = backend.forward(query, kv, selection, normal(2, 2, 2), **options)
+        return out, lse, backend.backward(query, kv, selection, d_out, lse, delta, scale=options["scale"])
+
+    got, want = (jax.jit(both_passes, static_argnums=0)(backend) for backend in (sparse_attention, xla))
+    assert_close(got, want, KERNELS.tolerance)
+
+
+def test_selection_in_several_launches(monkeypatch):
+    from jaxdsa._src.kernels import indexer
+
+    monkeypatch.setattr(indexer, "_MOST_BYTES", 1)
+    ids = segments([9, -110, 12, -130, 6, -3])
+    check_topk(KERNELS, index_case(KERNELS, *ids.shape, heads=7), ids, topk=5)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_running_selection_over_long_ranges(fp8):
+    from jaxdsa._src.kernels import indexer
+    from jaxdsa._src.ops.topk import xla
+
+    query, key, weights = index_case(KERNELS, 1, 4, heads=2, rows=2300)
+    scales = 2.0 ** (np.arange(2300, dtype=np.float32)[None] % 3) if fp8 else None
+    if fp8:
+        query, key = (x.astype(jax.numpy.float8_e4m3fn) for x in (query, key))
+    slots = np.int32([[21, 2200, 7, 40]]), np.int32([[2290, 2300, 7, 50]])
+
+    def two_hops(backend):
+        best = backend.nothing_selected(query, 33)
+        for hop in 1, 0:  # The second hop's rows lie between the first's, and win its ties.
+            rows = 2 * jax.numpy.arange(2300)[None] + hop
+            best = backend.select(query, key, weights, scales, slots, rows, best, topk=33)
+        return backend.ascending_rows(best, topk=33, merged=True)
+
+    np.testing.assert_array_equal(*(jax.jit(functools.partial(two_hops, b))() for b in (indexer, xla)))
+
+
+@pytest.mark.parametrize(("sizes", "slots"), [((130, 576, 70, 128), 130), ((3, 24, 3, 8), 3)])
+def test_sparse_loss(sizes, slots):
+    ids = segments([2, -1])
+    indices = np.random.default_rng(0).integers(-1, 3, (1, 3, slots), np.int32)
+    check_loss(KERNELS, *loss_case(KERNELS, ids, *sizes), indices, ids)
+
+
+def test_dense_loss():
+    ids = segments([3, -1, 2])
+    check_loss(KERNELS, *loss_case(KERNELS, ids), None, ids)

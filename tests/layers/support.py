@@ -1,0 +1,43 @@
+"""A small layer, and everything that can be differentiated in it."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+
+from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig, Yarn
+
+CONFIG = DeepSeekSparseAttentionConfig(
+    hidden_size=20,
+    num_attention_heads=4,
+    q_lora_rank=12,
+    kv_lora_rank=14,
+    qk_nope_head_dim=6,
+    qk_rope_head_dim=4,
+    v_head_dim=5,
+    index_n_heads=3,
+    index_head_dim=10,
+    index_topk=6,
+    yarn=Yarn(factor=4, original_length=16, mscale_all_dim=1),
+)
+
+
+def small_layer(seed=0, *, changes=None, **options):
+    config = dataclasses.replace(CONFIG, **changes or {})
+    return DeepSeekSparseAttention(config, rngs=nnx.Rngs(seed), **options)
+
+
+def by_name(layer):
+    return {".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))}
+
+
+def results_and_gradients(layer, x, cotangent, segment_ids=None, **arguments):
+    """The output, the aux, and the gradients of input and parameters for both objectives at once."""
+
+    def objective(layer, x):
+        y, aux = layer(x, segment_ids=segment_ids, **arguments)
+        loss = 0 if aux.indexer_loss is None else aux.indexer_loss.sum()
+        return (y * cotangent).sum() + loss, (y, aux)
+
+    (d_layer, d_x), (y, aux) = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
+    return y, aux, d_x, by_name(d_layer)

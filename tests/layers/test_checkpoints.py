@@ -1,0 +1,80 @@
+import json
+
+import chex
+import jax.numpy as jnp
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxdsa.nnx import load_layer
+from tests.layers.support import by_name
+from tests.support import DATA
+
+
+def save(folder, case="v32", edit=lambda tensors: tensors, **changes):
+    config = json.loads((DATA / case / "config.json").read_text()) | changes
+    config = {name: value for name, value in config.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    tensors = list(edit(load_file(DATA / case / "weights.safetensors")).items())
+    for part in range(2):
+        save_file(dict(tensors[part::2]), folder / f"model-{part}.safetensors")
+    return folder
+
+
+def as_layer(number):
+    return lambda tensors: {name.replace(".0.", f".{number}."): value for name, value in tensors.items()}
+
+
+def test_another_layer_in_bfloat16_with_the_published_rope_fields(tmp_path):
+    def edit(tensors):
+        return {name: value.astype(jnp.bfloat16) for name, value in as_layer(3)(tensors).items()}
+
+    scaling = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
+    save(tmp_path, edit=edit, num_hidden_layers=4, rope_parameters=None, rope_theta=10_000, rope_scaling=scaling)
+    got, want = load_layer(str(tmp_path), 3), load_layer(DATA / "v32")
+    assert got.config == want.config
+    rounded = {name: value.astype(jnp.bfloat16).astype(jnp.float32) for name, value in by_name(want).items()}
+    chex.assert_trees_all_equal(by_name(got), rounded, strict=True)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        {"indexer_types": ["full", "full", "full", "shared"]},
+        {"indexer_types": None, "index_topk_pattern": "FFFS"},
+        {"indexer_types": None, "index_topk_freq": 4, "index_skip_topk_offset": 3},
+    ],
+)
+def test_layers_that_share_a_selection(tmp_path, pattern):
+    def edit(tensors):
+        shared = {name: value for name, value in as_layer(3)(tensors).items() if "indexer" not in name}
+        return as_layer(2)(tensors) | shared
+
+    save(tmp_path, "glm_dsa", edit, num_hidden_layers=4, **pattern)
+    assert [load_layer(tmp_path, layer).config.has_indexer for layer in (2, 3)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama"}, "config.json: model_type must be one of.*'llama'"),
+        ({"q_lora_rank": None}, "'q_lora_rank' is missing"),
+        ({"num_hidden_layers": 0}, "no layer 0"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 10}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 10, "factor": 4}}, "mscale"),
+        ({"v_head_dim": 8}, "kv_b_proj.weight has shape"),
+        ({"edit": as_layer(1)}, "holds model.layers.0.self_attn"),
+        ({"edit": lambda tensors: {name: value.astype("int8") for name, value in tensors.items()}}, "Dequantise"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_layer(save(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model-0.safetensors"])
+def test_a_cut_file_is_named(tmp_path, name):
+    file = save(tmp_path) / name
+    file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(ValueError, match=name):
+        load_layer(tmp_path)

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxdsa.nnx import load_layer
+from tests.layers.support import by_name
+from tests.support import DATA, assert_close, golden, segments
+
+pytestmark = pytest.mark.parametrize("case", ["v32", "v32_packed", "glm_dsa"])
+
+
+def inputs(case):
+    """The stored values, their segment ids, and their selections as rows."""
+    data = golden(case)
+    ids = segments(*[np.diff(data["cu_seqlens"])] * len(data["input"]))
+    first_row = (np.arange(ids.shape[1]) - data["positions"])[..., None]
+    return data, ids, np.where(data["topk_indices"] >= 0, data["topk_indices"] + first_row, -1)
+
+
+def stored_gradients(data, kind, ours):
+    """What is not stored is exactly zero."""
+
+    def stored(name):
+        owner, _, leaf = name.rpartition(".")
+        key = f"{kind}/model.layers.0.self_attn.{owner}.{'bias' if leaf == 'bias' else 'weight'}"
+        return data[key].T if key in data else np.zeros(ours[name].shape)
+
+    return {name: stored(name) for name in ours}
+
+
+def check_output(layer, data, tolerance, **arguments):
+    def objective(layer, x):
+        y, aux = layer(x, **arguments)
+        return (y * data["cotangent"]).sum(), (y, aux.indices)
+
+    (d_layer, d_x), (y, indices) = jax.jit(jax.grad(objective, (0, 1), has_aux=True))(layer, data["input"])
+    want = data["output"], data["grad/input"], stored_gradients(data, "grad", by_name(d_layer))
+    assert_close((y, d_x, by_name(d_layer)), want, tolerance)
+    return indices
+
+
+def test_output_selection_and_gradients(case):
+    data, ids, rows = inputs(case)
+    indices = check_output(load_layer(DATA / case), data, 2e-5, segment_ids=ids)
+    np.testing.assert_array_equal(indices, rows)
+
+
+@pytest.mark.gpu
+def test_kernels_with_the_stored_selection(case):
+    data, ids, rows = inputs(case)
+    layer = load_layer(DATA / case, dtype="float16", implementation="mosaic_gpu")
+    # Ten roundings to float16 lie between the input and a gradient.
+    check_output(layer, data, 10 * 2**-11, segment_ids=ids, indices=rows, positions=data["positions"])
+
+
+@pytest.mark.parametrize(("stage", "kind"), [("sparse", "loss_sparse"), ("warmup", "loss_dense")])
+def test_the_loss_moves_only_the_indexer(case, stage, kind):
+    data, ids, _ = inputs(case)
+    layer = load_layer(DATA / case)
+    layer.stage = stage
+    mean = jax.value_and_grad(lambda layer, x: layer(x, segment_ids=ids)[1].indexer_loss.mean(), (0, 1))
+    loss, (d_layer, d_x) = jax.jit(mean)(layer, data["input"])
+    want = data[kind], stored_gradients(data, f"{kind}_grad", by_name(d_layer))
+    assert_close((loss, by_name(d_layer)), want, 2e-5)
+    assert not d_x.any()

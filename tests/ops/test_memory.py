@@ -1,0 +1,70 @@
+"""What the compiler plans, and what the backward pass keeps. Nothing here runs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdsa
+from jaxdsa import ContextParallel
+from tests.layers.support import results_and_gradients, small_layer
+from tests.support import EXCHANGES, XLA, cpu_mesh
+
+HEADS, DIM, TOPK = 16, 128, 1024
+
+
+def operation(name, path, tokens, **placement):
+    """A function and the shapes of its arguments."""
+
+    def array(*shape, dtype=path.dtype):
+        return jax.ShapeDtypeStruct((1, tokens, *shape), dtype)
+
+    options = {"implementation": path.implementation, **placement}
+    indexer, teacher = (array(4, 64), array(64), array(4)), (array(HEADS, DIM), array(DIM))
+    indices, loss = array(TOPK, dtype=jnp.int32), functools.partial(jaxdsa.indexer_loss, scale=1, **options)
+
+    def gradient(function, count):
+        return jax.value_and_grad(lambda *arrays: function(*arrays).astype(float).sum(), range(count))
+
+    if name == "warm-up layer":
+        layer = small_layer(stage="warmup", dtype=path.dtype, **options)
+        return functools.partial(results_and_gradients, layer), (array(20), array(20))
+    return {
+        "selection": (functools.partial(jaxdsa.indexer_topk, topk=TOPK, **options), indexer),
+        "attention": (gradient(functools.partial(jaxdsa.sparse_mla, scale=1, **options), 2), (*teacher, indices)),
+        "sparse loss": (gradient(loss, 3), (*indexer, *teacher, indices)),
+        "dense loss": (gradient(functools.partial(loss, dense=True), 3), (*indexer, *teacher)),
+    }[name]
+
+
+def temporary_bytes(name, path, tokens):
+    function, arrays = operation(name, path, tokens)
+    return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("name", ["selection", "attention", "sparse loss", "dense loss", "warm-up layer"])
+def test_temporaries_are_linear_in_the_tokens(path, name):
+    short, medium, long = (temporary_bytes(name, path, tokens) for tokens in (6400, 32_000, 64_000))
+    assert long <= 11 * short
+    assert long <= 2.2 * medium
+
+
+def test_attention_never_holds_all_gathered_keys_or_logits():
+    every_logit = 64_000 * HEADS * TOPK * 4
+    assert temporary_bytes("attention", XLA, 64_000) < every_logit
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_attention_keeps_its_inputs_its_output_and_the_lse(exchange):
+    _, (query, kv, indices) = operation("attention", XLA, 64)
+    cp = ContextParallel("cp", exchange=exchange)
+
+    def pull_back(query, kv, indices):
+        return jax.vjp(lambda *x: jaxdsa.sparse_mla(*x, indices, scale=1, value_dim=32, cp=cp), query, kv)[1]
+
+    with jax.set_mesh(cpu_mesh(cp=4)):
+        kept = [x.size for x in jax.tree.leaves(jax.eval_shape(pull_back, query, kv, indices))]
+    sinks, out, lse = 4 * HEADS, 64 * HEADS * 32, 64 * HEADS
+    assert np.sum(kept) == query.size + kv.size + indices.size + sinks + out + lse
