@@ -4,6 +4,7 @@ import functools
 import inspect
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -71,8 +72,8 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
     selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
 
     def both_passes(backend):
-        out, lse = backend.forward(query, kv, selection, normal(2, 2, 2), **options)
-        return out, lse, backend.backward(query, kv, selection, d_out, lse, delta, scale=options["scale"])
+        out, lse = backend.forward(query, jnp.asarray(kv), selection, normal(2, 2, 2), **options)
+        return out, lse, backend.backward(query, jnp.asarray(kv), selection, d_out, lse, delta, scale=options["scale"])
 
     got, want = (jax.jit(both_passes, static_argnums=0)(backend) for backend in (sparse_attention, xla))
     assert_close(got, want, KERNELS.tolerance)
@@ -91,16 +92,16 @@ def test_a_running_selection_over_long_ranges(fp8):
     from jaxdsa._src.kernels import indexer
     from jaxdsa._src.ops.topk import xla
 
-    query, key, weights = index_case(KERNELS, 1, 4, heads=2, rows=2300)
-    scales = 2.0 ** (np.arange(2300, dtype=np.float32)[None] % 3) if fp8 else None
+    query, key, weights = map(jnp.asarray, index_case(KERNELS, 1, 4, heads=2, rows=2300))
+    scales = jnp.float32(1 << np.arange(2300)[None] % 3) if fp8 else None
     if fp8:
-        query, key = (x.astype(jax.numpy.float8_e4m3fn) for x in (query, key))
+        query, key = (x.astype(jnp.float8_e4m3fn) for x in (query, key))
     slots = np.int32([[21, 2200, 7, 40]]), np.int32([[2290, 2300, 7, 50]])
 
     def two_hops(backend):
         best = backend.nothing_selected(query, 33)
         for hop in 1, 0:  # The second hop's rows lie between the first's, and win its ties.
-            rows = 2 * jax.numpy.arange(2300)[None] + hop
+            rows = 2 * jnp.arange(2300)[None] + hop
             best = backend.select(query, key, weights, scales, slots, rows, best, topk=33)
         return backend.ascending_rows(best, topk=33, merged=True)
 

@@ -89,8 +89,8 @@ def test_checking_mode_checks_traced_values(ids, offsets, message):
         want = roll(*good)
         with jaxdsa.checking_mode():
             np.testing.assert_array_equal(roll(*good), want)
-            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-                roll(ids * good[0], jnp.array([offsets])).block_until_ready()
+        with pytest.raises(ValueError, match=message), jaxdsa.checking_mode():
+            roll(ids * good[0], jnp.array([offsets]))
 
 
 def test_import_is_light_and_checks_survive_optimisation():

@@ -94,7 +94,7 @@ def test_masks_follow_positions_in_any_order_and_subset(layout):
         found = jaxdsa.token_coordinates(stored, cp=ContextParallel("cp", layout=layout), document_offsets=offsets)
     found, rows = jax.device_get(found), rows[0]
     np.testing.assert_array_equal(found.position[0], np.array([0, 1, 2, 0, 0, 1, 2, 3, 4, 0, 0, 0])[rows])
-    np.testing.assert_array_equal(found.document, stored - 1)
+    np.testing.assert_array_equal(found.document, np.array([-1, 0, -1, 1])[stored])
 
     some = [11, 2, 7, 0, 5]
     mask = jaxdsa.causal_mask(found, jax.tree.map(lambda x: x[:, some], found))

@@ -158,7 +158,7 @@ def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
     """Segment ids that fit `tokens` [B, T, ...]; None is one document in each row."""
     batch, length = tokens.shape[:2]
     if segment_ids is None:
-        return jnp.ones((batch, length), jnp.int32)
+        segment_ids = jnp.ones((batch, length), jnp.int32)
     Shapes().check("segment_ids", segment_ids, "B T", "integer")
     if segment_ids.shape != (batch, length):
         raise ValueError(
@@ -166,7 +166,8 @@ def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
         )
     lowest = segment_ids.min()
     check_values(lowest >= 0, "segment_ids must not be negative. Mark padding with 0.", lowest)
-    return jnp.asarray(segment_ids)
+    # Were they constant, XLA would fold their running sums as it compiles: minutes for a long row.
+    return lax.optimization_barrier(jnp.asarray(segment_ids))
 
 
 def _mesh_axes(

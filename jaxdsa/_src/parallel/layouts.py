@@ -61,14 +61,14 @@ class Layout:
         rank = xp.where(back, 2 * self.num_shards - 1 - number, number)
         return rank, start // self.num_shards + xp.where(back, piece, 0) + inside
 
-    def stored_rows(self) -> Array:
+    def stored_rows(self, xp: Any = jnp) -> Array:
         """[B, length]: the row in each slot of the ranks' shards, laid end to end."""
-        place = numpy_for(self.offsets).arange(self.length, dtype=np.int32)[None]
+        place = xp.arange(self.length, dtype=np.int32)[None]
         return self.rows(place // self.shard_length, place % self.shard_length)
 
-    def storage_places(self) -> Array:
+    def storage_places(self, xp: Any = jnp) -> Array:
         """The inverse of `stored_rows`."""
-        rank, slot = self.locate(numpy_for(self.offsets).arange(self.length, dtype=np.int32)[None])
+        rank, slot = self.locate(xp.arange(self.length, dtype=np.int32)[None])
         return rank * self.shard_length + slot
 
     def _stretch_of(self, rows: Array) -> tuple[Array, Array]:
@@ -168,7 +168,7 @@ def to_layout(
     """
     if shard is not None and check_integer("shard", shard, minimum=0) >= num_shards:
         raise ValueError(f"shard must be below num_shards = {num_shards}, got {shard}.")
-    order = Layout.stored_rows if shard is None else lambda layout: layout.rows(shard)
+    order = Layout.stored_rows if shard is None else lambda layout, _: layout.rows(shard)
     return _reorder(tree, order, layout, num_shards, document_offsets)
 
 
@@ -190,11 +190,11 @@ def check_token_array(name: str, x: Any) -> None:
 
 
 def _reorder(
-    tree: Tree, order: Callable[[Layout], Array], name: str, num_shards: int, offsets: Array | None
+    tree: Tree, order: Callable[[Layout, Any], Array], name: str, num_shards: int, offsets: Array | None
 ) -> Tree:
     def reorder(x: Array) -> Array:
         check_token_array("tree", x)
-        rows = order(make_layout(name, num_shards, x.shape[1], offsets))
+        rows = order(make_layout(name, num_shards, x.shape[1], offsets), numpy_for(x, offsets))
         if len(rows) not in (1, len(x)):
             raise ValueError(f"document_offsets has {len(rows)} rows, but an array has {len(x)}.")
         sharding = jax.typeof(x).sharding if isinstance(x, jax.Array) else None

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "any": jnp.generic}
 _checks_traced_values = jax.make_user_context(default_value=False)
+_found_while_running: list[str] = []
 
 
 class Shapes:
@@ -65,26 +66,37 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def checking_mode() -> contextlib.AbstractContextManager[Any]:
-    """A context in which traced segment ids and offsets are checked too, as the program runs.
+@contextlib.contextmanager
+def checking_mode() -> Iterator[None]:
+    """A block in which traced segment ids and offsets are checked too, as the program runs.
 
-    A bad value then raises `jax.errors.JaxRuntimeError` with the usual message. Each check makes
-    the device wait for the host, and entering the context compiles jitted functions again.
+    Leaving it waits for the devices, and raises `ValueError` for the first bad value. Jitted
+    functions compile again inside it, and call the host at each check.
     """
-    return _checks_traced_values(True)
+    _found_while_running.clear()
+    with _checks_traced_values(True):
+        yield
+    jax.effects_barrier()
+    if _found_while_running:
+        raise ValueError(_found_while_running[0])
 
 
 def check_values(holds: Any, message: str, values: Any) -> None:
     """Raises now if the values are known. Traced ones are checked only in `checking_mode`."""
 
-    def check(holds: Any, values: Any) -> None:
-        if not holds:
-            raise ValueError(f"{message} Got {np.array2string(np.asarray(values), threshold=40)}.")
+    def describe(values: Any) -> str:
+        return f"{message} Got {np.array2string(np.asarray(values), threshold=40)}."
+
+    def record(holds: Any, values: Any) -> None:
+        # Raising here would stop one device, and leave the others waiting in a collective.
+        if not holds and not _found_while_running:
+            _found_while_running.append(describe(values))
 
     if not isinstance(holds, jax.core.Tracer):
-        check(holds, values)
+        if not holds:
+            raise ValueError(describe(values))
     elif _checks_traced_values.value:
-        jax.debug.callback(check, holds, values)
+        jax.debug.callback(record, holds, values)
 
 
 def as_indices(indices: Any) -> jax.Array:

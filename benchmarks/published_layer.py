@@ -1,0 +1,25 @@
+"""A DeepSeek-V3.2 layer and its training step, for the benchmarks that need a whole one."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
+
+CONFIG = DeepSeekSparseAttentionConfig.deepseek_v32()
+
+
+def new_layer(**options):
+    types = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
+    return DeepSeekSparseAttention(CONFIG, rngs=nnx.Rngs(0), **types, **options)
+
+
+def both_passes(layer, x, d_y, **packing):
+    """The output, and the gradients of parameters and input with the indexer's loss included."""
+
+    def objective(layer, x):
+        y, aux = layer(x, **packing)
+        return jnp.vdot(y, d_y, preferred_element_type=jnp.float32) + aux.indexer_loss.mean(), y
+
+    gradients, y = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
+    return y, gradients
