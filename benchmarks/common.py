@@ -46,7 +46,10 @@ def check(got, want):
 
 
 def milliseconds(function, *arguments, samples=5):
-    """The median of the samples. Short calls run back to back, as they do in training."""
+    """The median of the samples. Short calls run back to back, as they do in training.
+
+    The function has already run once, to be checked.
+    """
 
     def sample(calls):
         start = time.perf_counter()
@@ -55,7 +58,6 @@ def milliseconds(function, *arguments, samples=5):
         jax.block_until_ready(function(*arguments))
         return (time.perf_counter() - start) / calls
 
-    sample(1)
     calls = min(max(int(0.1 / sample(1)), 1), 8)
     return 1e3 * statistics.median(sample(calls) for _ in range(samples))
 

@@ -1,9 +1,11 @@
 """One V3.2 layer, forward and backward, beside the same layer with dense causal attention."""
 
+import concurrent.futures
+
 import jax
 import jax.numpy as jnp
 from common import announce, check, milliseconds, normal, report, report_kernels, temporary_gigabytes
-from published_layer import CONFIG, both_passes, new_layer
+from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
 
@@ -36,9 +38,16 @@ def dense_passes(layer, x, d_y):
 def main():
     announce("a DeepSeek-V3.2 layer, both passes")
     layer = jax.jit(new_layer)()
-    for tokens in LENGTHS:
+
+    def compiled(function, tokens):
+        x = jax.ShapeDtypeStruct((1, tokens, CONFIG.hidden_size), jnp.bfloat16)
+        return pool.submit(jax.jit(function).lower(layer, x, x).compile, COMPILER_OPTIONS)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = {tokens: [compiled(f, tokens) for f in (both_passes, dense_passes)] for tokens in LENGTHS}
+    for tokens, pair in programs.items():
         arguments = layer, *(normal(seed, (1, tokens, CONFIG.hidden_size)) for seed in range(2))
-        sparse, dense = (jax.jit(f).lower(*arguments).compile() for f in (both_passes, dense_passes))
+        sparse, dense = (program.result() for program in pair)
         # The first tokens select all that they see, so there the two layers are one function.
         check(*(run(*arguments)[0][:, : CONFIG.index_topk] for run in (sparse, dense)))
         for name, run in ("sparse", sparse), ("dense", dense):

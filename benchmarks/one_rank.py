@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import announce, check, milliseconds, normal, random_indices, report, temporary_gigabytes
-from published_layer import CONFIG, both_passes, new_layer
+from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 import jaxdsa
 from jaxdsa import ContextParallel, reference
+from jaxdsa._src.parallel import context
 
 RANKS, TOKENS = 8, 131_072
 SHARD, OPTIONS = TOKENS // RANKS, {"scale": 576**-0.5, "value_dim": 512}
@@ -59,13 +60,20 @@ def time_exchanges(rank=3):
         report(f"sparse_mla, {exchange}", f"{time:8.1f} ms, {time / baseline:.3f} x, {temporary_gigabytes(run):.1f} GB")
 
 
+@jax.jit
+def all_finite(tree):
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
 def time_ranks(layout, rows):
     layer = jax.jit(lambda: new_layer(cp=ContextParallel("cp", layout=layout)))()
     x, d_y = (normal(seed, (1, SHARD, CONFIG.hidden_size)) for seed in range(2))
 
-    @jax.jit
+    @jax.jit(compiler_options=COMPILER_OPTIONS)
     def run(layer, x, d_y, rank, stored_ids, offsets):
-        with as_rank(rank, stored_ids):
+        # Without the inner `jit`, whose cached traces could not hold the stand-ins' traced values.
+        uncached = mock.patch.object(context, "_run_locally", context._run_locally.__wrapped__)
+        with as_rank(rank, stored_ids), uncached:
             mine = jax.lax.dynamic_slice_in_dim(stored_ids, rank * SHARD, SHARD, axis=1)
             return both_passes(layer, x, d_y, segment_ids=mine, document_offsets=offsets)
 
@@ -73,7 +81,7 @@ def time_ranks(layout, rows):
         packing = {"num_shards": RANKS, "layout": layout}
         _, ids, offsets = jaxdsa.pack_documents(map(np.ones, lengths), TOKENS, capacity=8, **packing)
         stored = jnp.asarray(jaxdsa.to_layout(ids, document_offsets=offsets, **packing))
-        if not all(jnp.isfinite(result).all() for result in jax.tree.leaves(run(layer, x, d_y, 0, stored, offsets))):
+        if not all_finite(run(layer, x, d_y, 0, stored, offsets)):
             raise SystemExit("The layer's results are not finite.")
         times = np.array([milliseconds(run, layer, x, d_y, rank, stored, offsets, samples=3) for rank in range(RANKS)])
         report(f"layer, {layout}, {name}", f"{times.mean():8.1f} ms; busiest {times.max() / times.mean():.3f} x; {times.round()}")

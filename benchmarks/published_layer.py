@@ -7,6 +7,8 @@ from flax import nnx
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 
 CONFIG = DeepSeekSparseAttentionConfig.deepseek_v32()
+# Every product goes to cuBLAS: tuning XLA's own for each shape takes minutes.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def new_layer(**options):

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+import jaxdsa
 from jaxdsa import ContextParallel
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 from tests.layers.support import results_and_gradients
-from tests.support import as_if_on, needs_new_jax
+from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
 
 V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
-KERNELS = {
+NAMES = {
     *("sparse_attention_forward", "sparse_attention_weights", "sparse_attention_gradients"),
     *("indexer_scores", "indexer_select", "indexer_loss_terms", "indexer_loss_gradients"),
 }
@@ -34,5 +35,15 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
     x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
     with as_if_on(cp=4, heads=2):
         text = jax.jit(results_and_gradients).trace(layer, x, x).lower(lowering_platforms=("cuda",)).as_text()
-    assert {name for name in KERNELS if name in text} == KERNELS
+    assert {name for name in NAMES if name in text} == NAMES
     assert ("collective_permute" in text) == (exchange != "all_gather")
+
+
+@needs_new_jax
+def test_kernels_in_loops_lower_under_vmap():
+    ids = segments([9], [9])
+    indexer, teacher, cotangent = loss_case(KERNELS, ids)
+    rows = jax.tree.map(lambda x: x[:, None], (indexer, (*teacher, None, ids), cotangent))
+    with as_if_on():
+        traced = jax.jit(jax.vmap(loss(jaxdsa))).trace(*rows)
+    assert "indexer_loss_gradients" in traced.lower(lowering_platforms=("cuda",)).as_text()

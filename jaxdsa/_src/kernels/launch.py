@@ -16,24 +16,25 @@ MULTIPROCESSORS = 132  # Of an H100 or H200. Whole waves of blocks leave none id
 def launches_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of arrays [B, ...] and static keywords: `vmap` becomes a larger batch."""
 
-    @functools.wraps(function)
-    def launch(*arrays: Any, **options: Any) -> Any:
+    @functools.cache
+    def specialised(**options: Any) -> Callable[..., Any]:
         @jax.custom_batching.custom_vmap
-        def run(*arrays: Any) -> Any:
+        @jax.jit  # So that layers of one shape trace and lower their kernels once.
+        def launch(*arrays: Any) -> Any:
             return varying_like(function(*arrays, **options), arrays)
 
-        @run.def_vmap
+        @launch.def_vmap
         def _(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
             def fold(x: jax.Array, is_mapped: bool) -> jax.Array:
                 return fold_batch(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)))
 
-            results = run(*jax.tree.map(fold, arrays, tuple(mapped)))
+            results = launch(*jax.tree.map(fold, arrays, tuple(mapped)))
             unfolded = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
             return unfolded, jax.tree.map(lambda _: True, results)
 
-        return run(*arrays)
+        return launch
 
-    return launch
+    return functools.wraps(function)(lambda *arrays, **options: specialised(**options)(*arrays))
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -125,7 +125,7 @@ def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array)
 
 def read_row_sums(sums: jax.Array) -> jax.Array:
     """The sums in true channel order. XLA's gather does this far faster than its transpose."""
-    return sums[:, np.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
+    return sums[:, jnp.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
 
 
 def count_digits(bins: Ref, digits: jax.Array) -> None:
