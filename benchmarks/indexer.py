@@ -5,7 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import announce, check, milliseconds, normal, report, report_kernels, temporary_gigabytes
+from common import (
+    announce,
+    check,
+    milliseconds,
+    normal,
+    report,
+    report_kernels,
+    temporary_gigabytes,
+)
 
 import jaxdsa
 from jaxdsa import reference
@@ -52,19 +60,30 @@ def time_selection(name, indexer, document_length, *, fp8=False, by_kernel=False
 
 def both_passes(module, indexer, query, kv, indices, lse, d_loss):
     options = {"scale": SCALE, "lse": lse, "dense": indices is None}
-    loss, pull_back = jax.vjp(lambda *x: module.indexer_loss(*x, query, kv, indices, **options), *indexer)
+    loss, pull_back = jax.vjp(
+        lambda *x: module.indexer_loss(*x, query, kv, indices, **options), *indexer
+    )
     return loss, pull_back(d_loss)
 
 
 def time_loss(name, indexer, query, kv, indices, lse):
     d_loss, few = jnp.ones((1, TOKENS)), np.s_[:, -8:]
-    ours = jax.jit(functools.partial(both_passes, jaxdsa)).lower(indexer, query, kv, indices, lse, d_loss).compile()
+    ours = (
+        jax.jit(functools.partial(both_passes, jaxdsa))
+        .lower(indexer, query, kv, indices, lse, d_loss)
+        .compile()
+    )
     # Only the last tokens get a cotangent, so the reference needs no others.
-    loss, (d_query, d_key, d_weights) = ours(indexer, query, kv, indices, lse, d_loss.at[:, :-8].set(0))
+    loss, (d_query, d_key, d_weights) = ours(
+        indexer, query, kv, indices, lse, d_loss.at[:, :-8].set(0)
+    )
     rows = jnp.arange(TOKENS)
     listed = jnp.where(rows <= rows[-8:, None], rows, -1)[None] if indices is None else indices[few]
     last = (indexer[0][few], indexer[1], indexer[2][few]), query[few], kv, listed, None, d_loss[few]
-    check((loss[few], d_query[few], d_key, d_weights[few]), jax.jit(functools.partial(both_passes, reference))(*last))
+    check(
+        (loss[few], d_query[few], d_key, d_weights[few]),
+        jax.jit(functools.partial(both_passes, reference))(*last),
+    )
     arguments = indexer, query, kv, indices, lse, d_loss
     report(name, f"{milliseconds(ours, *arguments):8.2f} ms, {temporary_gigabytes(ours):.2f} GB")
     report_kernels(ours, *arguments)

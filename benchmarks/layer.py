@@ -4,7 +4,15 @@ import concurrent.futures
 
 import jax
 import jax.numpy as jnp
-from common import announce, check, milliseconds, normal, report, report_kernels, temporary_gigabytes
+from common import (
+    announce,
+    check,
+    milliseconds,
+    normal,
+    report,
+    report_kernels,
+    temporary_gigabytes,
+)
 from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
@@ -20,7 +28,9 @@ def dense_attention(layer, x):
     query = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(x))).reshape(by_head)
     query = jnp.concatenate([query[..., :plain], rotate(query[..., plain:], angles)], axis=-1)
     latent, rotary = jnp.split(layer.kv_a_proj_with_mqa(x), [CONFIG.kv_lora_rank], axis=-1)
-    key, value = jnp.split(layer.kv_b_proj(layer.kv_a_layernorm(latent)).reshape(by_head), [plain], axis=-1)
+    key, value = jnp.split(
+        layer.kv_b_proj(layer.kv_a_layernorm(latent)).reshape(by_head), [plain], axis=-1
+    )
     rotary = jnp.broadcast_to(rotate(rotary, angles)[:, :, None], query[..., plain:].shape)
     key = jnp.concatenate([key, rotary], axis=-1)
     value = jnp.pad(value, [(0, 0)] * 3 + [(0, key.shape[-1] - CONFIG.v_head_dim)])
@@ -44,7 +54,9 @@ def main():
         return pool.submit(jax.jit(function).lower(layer, x, x).compile, COMPILER_OPTIONS)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        programs = {tokens: [compiled(f, tokens) for f in (both_passes, dense_passes)] for tokens in LENGTHS}
+        programs = {
+            tokens: [compiled(f, tokens) for f in (both_passes, dense_passes)] for tokens in LENGTHS
+        }
     for tokens, pair in programs.items():
         arguments = layer, *(normal(seed, (1, tokens, CONFIG.hidden_size)) for seed in range(2))
         sparse, dense = (program.result() for program in pair)

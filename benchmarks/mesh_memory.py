@@ -20,11 +20,15 @@ TOKENS_EACH = 16_384
 
 def compile_layer(devices, exchange):
     target = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"{devices // 8}x1x8")
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=target, topology=f"{devices // 8}x1x8"
+    )
     mesh = topologies.make_mesh(topology, (devices,), ("cp",))
 
     def array(shape, *spec):
-        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+        return jax.ShapeDtypeStruct(
+            shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec))
+        )
 
     layer = nnx.eval_shape(lambda: new_layer(cp=ContextParallel("cp", exchange=exchange)))
     x = array((1, devices * TOKENS_EACH, CONFIG.hidden_size), None, "cp")
@@ -40,10 +44,15 @@ def main():
         for devices in 8, 64, 256:
             compiled = compile_layer(devices, exchange)
             text = compiled.as_text()
-            if "mosaic_gpu" not in text or ("collective-permute" in text) == (exchange == "all_gather"):
+            if "mosaic_gpu" not in text or ("collective-permute" in text) == (
+                exchange == "all_gather"
+            ):
                 raise SystemExit("The program lacks the kernels, or has the wrong collectives.")
             instructions = len(re.findall(r"^\s+(ROOT )?%", text, re.MULTILINE))
-            report(f"{exchange}, {devices} devices", f"{temporary_gigabytes(compiled):6.2f} GB {instructions:6}")
+            report(
+                f"{exchange}, {devices} devices",
+                f"{temporary_gigabytes(compiled):6.2f} GB {instructions:6}",
+            )
 
 
 if __name__ == "__main__":

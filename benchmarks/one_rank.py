@@ -10,7 +10,15 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import announce, check, milliseconds, normal, random_indices, report, temporary_gigabytes
+from common import (
+    announce,
+    check,
+    milliseconds,
+    normal,
+    random_indices,
+    report,
+    temporary_gigabytes,
+)
 from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 import jaxdsa
@@ -23,14 +31,18 @@ DOCUMENTS = 61_003, 517, 29_950, 4100, 17_777, 90, 9001, 8500
 
 
 def all_shards(shard, rank):
-    return jnp.concatenate([jnp.roll(shard, (rank - owner) % RANKS, -1) for owner in range(RANKS)], 1)
+    return jnp.concatenate(
+        [jnp.roll(shard, (rank - owner) % RANKS, -1) for owner in range(RANKS)], 1
+    )
 
 
 def as_rank(rank, segment_ids=None):
     return mock.patch.multiple(
         jax.lax,
         axis_size=lambda name: RANKS,
-        axis_index=functools.partial(lambda real, name: rank if name == "cp" else real(name), jax.lax.axis_index),
+        axis_index=functools.partial(
+            lambda real, name: rank if name == "cp" else real(name), jax.lax.axis_index
+        ),
         pcast=lambda x, *_, **__: x,
         ppermute=lambda x, *_: jnp.roll(x, 1, -1),
         all_gather=lambda x, *_, **__: segment_ids if x.ndim == 2 else all_shards(x, rank),
@@ -45,19 +57,32 @@ def attention_passes(function, query, kv, indices, d_out):
 
 def time_exchanges(rank=3):
     rows = jaxdsa.to_layout(np.arange(TOKENS)[None], RANKS, shard=rank)[0]
-    query, kv, d_out = normal(0, (1, SHARD, 128, 576)), normal(1, (1, SHARD, 576)), normal(2, (1, SHARD, 128, 512))
+    query, kv, d_out = (
+        normal(0, (1, SHARD, 128, 576)),
+        normal(1, (1, SHARD, 576)),
+        normal(2, (1, SHARD, 128, 512)),
+    )
     indices, few = random_indices(rows + 1, 2048, ascending=True), np.s_[:, ::1024]
     whole = jaxdsa.from_layout(all_shards(kv, rank), RANKS)
-    want = jax.jit(attention_passes, static_argnums=0)(reference.sparse_mla, query[few], whole, indices[few], d_out[few])
+    want = jax.jit(attention_passes, static_argnums=0)(
+        reference.sparse_mla, query[few], whole, indices[few], d_out[few]
+    )
     baseline = None
     for exchange in "all_gather", "ring", "streaming":
         ours = functools.partial(jaxdsa.sparse_mla, cp=ContextParallel("cp", exchange=exchange))
         with as_rank(jnp.int32(rank)):
-            run = jax.jit(functools.partial(attention_passes, ours)).lower(query, kv, indices, d_out).compile()
+            run = (
+                jax.jit(functools.partial(attention_passes, ours))
+                .lower(query, kv, indices, d_out)
+                .compile()
+            )
         check([x[few] for x in run(query, kv, indices, d_out)[:2]], want[:2])
         time = milliseconds(run, query, kv, indices, d_out)
         baseline = baseline or time
-        report(f"sparse_mla, {exchange}", f"{time:8.1f} ms, {time / baseline:.3f} x, {temporary_gigabytes(run):.1f} GB")
+        report(
+            f"sparse_mla, {exchange}",
+            f"{time:8.1f} ms, {time / baseline:.3f} x, {temporary_gigabytes(run):.1f} GB",
+        )
 
 
 @jax.jit
@@ -79,12 +104,22 @@ def time_ranks(layout, rows):
 
     for name, lengths in rows.items():
         packing = {"num_shards": RANKS, "layout": layout}
-        _, ids, offsets = jaxdsa.pack_documents(map(np.ones, lengths), TOKENS, capacity=8, **packing)
+        _, ids, offsets = jaxdsa.pack_documents(
+            map(np.ones, lengths), TOKENS, capacity=8, **packing
+        )
         stored = jnp.asarray(jaxdsa.to_layout(ids, document_offsets=offsets, **packing))
         if not all_finite(run(layer, x, d_y, 0, stored, offsets)):
             raise SystemExit("The layer's results are not finite.")
-        times = np.array([milliseconds(run, layer, x, d_y, rank, stored, offsets, samples=3) for rank in range(RANKS)])
-        report(f"layer, {layout}, {name}", f"{times.mean():8.1f} ms; busiest {times.max() / times.mean():.3f} x; {times.round()}")
+        times = np.array(
+            [
+                milliseconds(run, layer, x, d_y, rank, stored, offsets, samples=3)
+                for rank in range(RANKS)
+            ]
+        )
+        report(
+            f"layer, {layout}, {name}",
+            f"{times.mean():8.1f} ms; busiest {times.max() / times.mean():.3f} x; {times.round()}",
+        )
 
 
 if __name__ == "__main__":

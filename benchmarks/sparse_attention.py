@@ -4,7 +4,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from common import announce, check, milliseconds, normal, random_indices, report, temporary_gigabytes
+from common import (
+    announce,
+    check,
+    milliseconds,
+    normal,
+    random_indices,
+    report,
+    temporary_gigabytes,
+)
 
 import jaxdsa
 from jaxdsa import reference
@@ -26,7 +34,9 @@ def both_passes(function, query, kv, indices, d_out):
 def check_last_queries(run, query, kv, indices, d_out):
     """Only they get a cotangent, so the reference needs no others."""
     out, (d_query, d_kv) = run(query, kv, indices, d_out.at[:, :-CHECKED].set(0))
-    query, indices, d_out, out, d_query = (x[:, -CHECKED:] for x in (query, indices, d_out, out, d_query))
+    query, indices, d_out, out, d_query = (
+        x[:, -CHECKED:] for x in (query, indices, d_out, out, d_query)
+    )
     check((out, d_query, d_kv), both_passes(reference.sparse_mla, query, kv, indices, d_out))
 
 
@@ -50,12 +60,19 @@ def main():
                 milliseconds(plain_forward, query, kv, indices),
                 milliseconds(backward, forward(query, kv, indices)[1], d_out),
             )
-            report(f"{heads} heads, {order}: forward, backward", "{:8.2f} ms {:8.2f} ms".format(*times))
+            report(
+                f"{heads} heads, {order}: forward, backward", "{:8.2f} ms {:8.2f} ms".format(*times)
+            )
 
     arrays = query, kv, shuffled, d_out
-    xla = both_passes.lower(functools.partial(jaxdsa.sparse_mla, implementation="xla"), *arrays).compile()
+    xla = both_passes.lower(
+        functools.partial(jaxdsa.sparse_mla, implementation="xla"), *arrays
+    ).compile()
     check_last_queries(xla, *arrays)
-    report("XLA path, 128 heads, shuffled: both passes", f"{milliseconds(xla, *arrays):8.2f} ms, {temporary_gigabytes(xla):.2f} GB")
+    report(
+        "XLA path, 128 heads, shuffled: both passes",
+        f"{milliseconds(xla, *arrays):8.2f} ms, {temporary_gigabytes(xla):.2f} GB",
+    )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(
     scope="session",
-    params=[pytest.param(XLA, id="xla"), pytest.param(KERNELS, id="kernels", marks=pytest.mark.gpu)],
+    params=[
+        pytest.param(XLA, id="xla"),
+        pytest.param(KERNELS, id="kernels", marks=pytest.mark.gpu),
+    ],
 )
 def path(request):
     """One suite judges both paths."""

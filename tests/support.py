@@ -58,7 +58,9 @@ def segments(*rows):
 def assert_close(got, want, tolerance):
     """Every entry of every array, with infinities in the same places and no NaN."""
     chex.assert_trees_all_equal_structs(got, want)
-    for (name, actual), desired in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+    for (name, actual), desired in zip(
+        jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True
+    ):
         actual, desired = np.asarray(actual, np.float64), np.asarray(desired, np.float64)
         largest = np.abs(desired[np.isfinite(desired)]).max(initial=0)
         np.testing.assert_allclose(
@@ -100,7 +102,10 @@ def attention_case(path, tokens, heads, slots, widths=(24, 16), rows=37, batch=1
     )
     indices = np.random.default_rng(3).integers(-2, rows + 2, (batch, tokens, slots), np.int32)
     indices[:, 0, 0] = 0
-    cotangent = normal(4, batch, tokens, heads, value_dim, dtype=path.dtype), normal(5, batch, tokens, heads)
+    cotangent = (
+        normal(4, batch, tokens, heads, value_dim, dtype=path.dtype),
+        normal(5, batch, tokens, heads),
+    )
     return inputs, indices, cotangent, {"scale": dim**-0.5, "value_dim": value_dim}
 
 
@@ -140,10 +145,13 @@ def check_topk(path, inputs, segment_ids=None, **options):
 
 
 def loss_case(path, segment_ids, heads=3, dim=24, index_heads=3, index_dim=8):
-    """The indexer's inputs, the attention's, and a cotangent. No product is near the ReLU's kink."""
+    """The indexer's inputs, the attention's, and a cotangent. The ReLU's inputs are exact."""
     batch, tokens = segment_ids.shape
     query, key, weights = index_case(path, batch, tokens, index_heads, index_dim)
-    teacher = normal(0, batch, tokens, heads, dim, dtype=path.dtype), normal(1, batch, tokens, dim, dtype=path.dtype)
+    teacher = (
+        normal(0, batch, tokens, heads, dim, dtype=path.dtype),
+        normal(1, batch, tokens, dim, dtype=path.dtype),
+    )
     weights = weights / (8 * (index_heads * index_dim) ** 0.5)
     return (query, key, weights), teacher, normal(2, batch, tokens)
 
@@ -172,8 +180,13 @@ def cpu_mesh(explicit=False, **sizes):
 
 def as_if_on(kind="NVIDIA H100 80GB HBM3", **sizes):
     """A context in which functions trace, and lower, for GPUs that are not there."""
-    device, types = jax.sharding.AbstractDevice(kind, 132, "gpu"), (jax.sharding.AxisType.Auto,) * len(sizes)
-    mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), types, abstract_device=device)
+    device, types = (
+        jax.sharding.AbstractDevice(kind, 132, "gpu"),
+        (jax.sharding.AxisType.Auto,) * len(sizes),
+    )
+    mesh = jax.sharding.AbstractMesh(
+        tuple(sizes.values()), tuple(sizes), types, abstract_device=device
+    )
     return jax.sharding.use_abstract_mesh(mesh)
 
 

@@ -67,15 +67,27 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
 
     monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "MULTIPROCESSORS", 3)
-    (query, kv, _), indices, (d_out, delta), options = attention_case(KERNELS, 2, 2, 5, rows=90, batch=2)
-    ranges = np.int32([[[[3, 0], [9, 80]], [[70, 0], [10, 90]]], [[[80, 1], [0, 0]], [[83, 2], [0, 4]]]])
+    (query, kv, _), indices, (d_out, delta), options = attention_case(
+        KERNELS, 2, 2, 5, rows=90, batch=2
+    )
+    ranges = np.int32(
+        [[[[3, 0], [9, 80]], [[70, 0], [10, 90]]], [[[80, 1], [0, 0]], [[83, 2], [0, 4]]]]
+    )
     selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
 
     def both_passes(backend):
         out, lse = backend.forward(query, jnp.asarray(kv), selection, normal(2, 2, 2), **options)
-        return out, lse, backend.backward(query, jnp.asarray(kv), selection, d_out, lse, delta, scale=options["scale"])
+        return (
+            out,
+            lse,
+            backend.backward(
+                query, jnp.asarray(kv), selection, d_out, lse, delta, scale=options["scale"]
+            ),
+        )
 
-    got, want = (jax.jit(both_passes, static_argnums=0)(backend) for backend in (sparse_attention, xla))
+    got, want = (
+        jax.jit(both_passes, static_argnums=0)(backend) for backend in (sparse_attention, xla)
+    )
     assert_close(got, want, KERNELS.tolerance)
 
 
@@ -105,7 +117,9 @@ def test_a_running_selection_over_long_ranges(fp8):
             best = backend.select(query, key, weights, scales, slots, rows, best, topk=33)
         return backend.ascending_rows(best, topk=33, merged=True)
 
-    np.testing.assert_array_equal(*(jax.jit(functools.partial(two_hops, b))() for b in (indexer, xla)))
+    np.testing.assert_array_equal(
+        *(jax.jit(functools.partial(two_hops, b))() for b in (indexer, xla))
+    )
 
 
 @pytest.mark.parametrize(("sizes", "slots"), [((130, 576, 70, 128), 130), ((3, 24, 3, 8), 3)])

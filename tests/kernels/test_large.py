@@ -26,7 +26,9 @@ def whole_numbers(seed, shape, dtype=jnp.bfloat16):
 
 
 def best_rows(query, key, weights, first, token, topk):
-    products = jnp.einsum("ge,se->gs", query[0, token], key[0, first : token + 1], preferred_element_type="float32")
+    products = jnp.einsum(
+        "ge,se->gs", query[0, token], key[0, first : token + 1], preferred_element_type="float32"
+    )
     scores = np.asarray(weights[0, token].astype("float32") @ jax.nn.relu(products))
     return first + np.sort(np.argsort(0 - scores, kind="stable")[:topk])
 
@@ -37,7 +39,10 @@ def test_attention_and_loss_with_queries_past_two_to_the_31():
     # The last tokens have rows of their own, so the reference needs no others.
     indices = np.random.default_rng(0).integers(0, 200, (1, tokens, 130), np.int32)
     indices[last] = 200 + indices[last] // 2
-    cotangent = whole_numbers(2, (1, tokens, 128, 512)), whole_numbers(3, (1, tokens, 128), jnp.float32)
+    cotangent = (
+        whole_numbers(2, (1, tokens, 128, 512)),
+        whole_numbers(3, (1, tokens, 128), jnp.float32),
+    )
 
     def tail(tree):
         return jax.tree.map(lambda x: x[:, 200:] if x.shape[1] == rows else x[last], tree)
@@ -48,9 +53,25 @@ def test_attention_and_loss_with_queries_past_two_to_the_31():
         assert_close(got, tail(jax.jit(theirs)(*few)), KERNELS.tolerance)
 
     options, kernels = {"scale": 0.01, "value_dim": 512}, {"implementation": "mosaic_gpu"}
-    check(attention(jaxdsa, **options, **kernels), attention(reference, **options), (query, kv, None), (indices,), cotangent)
-    indexer = whole_numbers(4, (1, tokens, 64, 128)), whole_numbers(5, (1, rows, 128)), cotangent[1][..., :64] / 512
-    check(loss(jaxdsa, **kernels), loss(reference), indexer, (query, kv, indices, None), cotangent[1][..., 0])
+    check(
+        attention(jaxdsa, **options, **kernels),
+        attention(reference, **options),
+        (query, kv, None),
+        (indices,),
+        cotangent,
+    )
+    indexer = (
+        whole_numbers(4, (1, tokens, 64, 128)),
+        whole_numbers(5, (1, rows, 128)),
+        cotangent[1][..., :64] / 512,
+    )
+    check(
+        loss(jaxdsa, **kernels),
+        loss(reference),
+        indexer,
+        (query, kv, indices, None),
+        cotangent[1][..., 0],
+    )
 
 
 def test_attention_with_keys_past_two_to_the_31():
@@ -60,13 +81,19 @@ def test_attention_with_keys_past_two_to_the_31():
     cotangent, options = (query[..., :512], query[..., 0]), {"scale": 0.01, "value_dim": 512}
     ours = jax.jit(attention(jaxdsa, implementation="mosaic_gpu", **options))
     results, (d_query, d_kv, _) = ours((query, kv, None), (indices + rows - 90,), cotangent)
-    want = jax.jit(attention(reference, **options))((query, kv[:, -90:], None), (indices,), cotangent)
+    want = jax.jit(attention(reference, **options))(
+        (query, kv[:, -90:], None), (indices,), cotangent
+    )
     assert_close((results, (d_query, d_kv[:, -90:], None)), want, KERNELS.tolerance)
 
 
 def test_selection_in_one_long_document():
     tokens = 524_288
-    inputs = whole_numbers(0, (1, tokens, 32, 128)), whole_numbers(1, (1, tokens, 128)), whole_numbers(2, (1, tokens, 32))
+    inputs = (
+        whole_numbers(0, (1, tokens, 32, 128)),
+        whole_numbers(1, (1, tokens, 128)),
+        whole_numbers(2, (1, tokens, 32)),
+    )
     got = jaxdsa.indexer_topk(*inputs, topk=2048, implementation="mosaic_gpu")
     for token in 5000, 300_001, tokens - 1:
         np.testing.assert_array_equal(got[0, token], best_rows(*inputs, 0, token, 2048))
@@ -77,7 +104,10 @@ def test_fp8_queries_of_three_times_two_to_the_30_bytes():
 
     tokens, fp8 = 3 * 2**17, jnp.float8_e4m3fn
     # From -1 to 1, so that even the short sums of the FP8 matrix units are exact.
-    query, key = (jax.jit(lambda s=s: jnp.sign(whole_numbers(len(s), s)).astype(fp8))() for s in [(1, tokens, 64, 128), (1, tokens, 128)])
+    query, key = (
+        jax.jit(lambda s=s: jnp.sign(whole_numbers(len(s), s)).astype(fp8))()
+        for s in [(1, tokens, 64, 128), (1, tokens, 128)]
+    )
     weights, rows = whole_numbers(2, (1, tokens, 64)), jnp.arange(tokens)[None]
     select = jax.jit(functools.partial(indexer.select, topk=100))
     got = select(query, key, weights, None, (rows // 1024 * 1024, rows + 1), rows, None).rows

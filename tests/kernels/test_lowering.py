@@ -26,15 +26,27 @@ NAMES = {
     [
         (V32, "ring", "sparse", jnp.bfloat16),
         (GLM, "streaming", "warmup", jnp.float16),
-        (dataclasses.replace(V32, index_fp8=True, index_topk=777), "all_gather", "sparse", jnp.bfloat16),
+        (
+            dataclasses.replace(V32, index_fp8=True, index_topk=777),
+            "all_gather",
+            "sparse",
+            jnp.bfloat16,
+        ),
     ],
 )
 def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype):
     cp = ContextParallel("cp", exchange=exchange, head_axis="heads")
-    layer = nnx.eval_shape(lambda: DeepSeekSparseAttention(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0)))
+    layer = nnx.eval_shape(
+        lambda: DeepSeekSparseAttention(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0))
+    )
     x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
     with as_if_on(cp=4, heads=2):
-        text = jax.jit(results_and_gradients).trace(layer, x, x).lower(lowering_platforms=("cuda",)).as_text()
+        text = (
+            jax.jit(results_and_gradients)
+            .trace(layer, x, x)
+            .lower(lowering_platforms=("cuda",))
+            .as_text()
+        )
     assert {name for name in NAMES if name in text} == NAMES
     assert ("collective_permute" in text) == (exchange != "all_gather")
 

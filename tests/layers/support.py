@@ -28,11 +28,13 @@ def small_layer(seed=0, *, changes=None, **options):
 
 
 def by_name(layer):
-    return {".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))}
+    return {
+        ".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))
+    }
 
 
 def results_and_gradients(layer, x, cotangent, segment_ids=None, **arguments):
-    """The output, the aux, and the gradients of input and parameters for both objectives at once."""
+    """Output, aux, and the gradients of input and parameters for both objectives at once."""
 
     def objective(layer, x):
         y, aux = layer(x, segment_ids=segment_ids, **arguments)

@@ -21,18 +21,36 @@ def save(folder, case="v32", edit=lambda tensors: tensors, **changes):
 
 
 def as_layer(number):
-    return lambda tensors: {name.replace(".0.", f".{number}."): value for name, value in tensors.items()}
+    return lambda tensors: {
+        name.replace(".0.", f".{number}."): value for name, value in tensors.items()
+    }
 
 
 def test_another_layer_in_bfloat16_with_the_published_rope_fields(tmp_path):
     def edit(tensors):
         return {name: value.astype(jnp.bfloat16) for name, value in as_layer(3)(tensors).items()}
 
-    scaling = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
-    save(tmp_path, edit=edit, num_hidden_layers=4, rope_parameters=None, rope_theta=10_000, rope_scaling=scaling)
+    scaling = {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+    }
+    save(
+        tmp_path,
+        edit=edit,
+        num_hidden_layers=4,
+        rope_parameters=None,
+        rope_theta=10_000,
+        rope_scaling=scaling,
+    )
     got, want = load_layer(str(tmp_path), 3), load_layer(DATA / "v32")
     assert got.config == want.config
-    rounded = {name: value.astype(jnp.bfloat16).astype(jnp.float32) for name, value in by_name(want).items()}
+    rounded = {
+        name: value.astype(jnp.bfloat16).astype(jnp.float32)
+        for name, value in by_name(want).items()
+    }
     chex.assert_trees_all_equal(by_name(got), rounded, strict=True)
 
 
@@ -46,7 +64,9 @@ def test_another_layer_in_bfloat16_with_the_published_rope_fields(tmp_path):
 )
 def test_layers_that_share_a_selection(tmp_path, pattern):
     def edit(tensors):
-        shared = {name: value for name, value in as_layer(3)(tensors).items() if "indexer" not in name}
+        shared = {
+            name: value for name, value in as_layer(3)(tensors).items() if "indexer" not in name
+        }
         return as_layer(2)(tensors) | shared
 
     save(tmp_path, "glm_dsa", edit, num_hidden_layers=4, **pattern)
@@ -64,7 +84,14 @@ def test_layers_that_share_a_selection(tmp_path, pattern):
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 10, "factor": 4}}, "mscale"),
         ({"v_head_dim": 8}, "kv_b_proj.weight has shape"),
         ({"edit": as_layer(1)}, "holds model.layers.0.self_attn"),
-        ({"edit": lambda tensors: {name: value.astype("int8") for name, value in tensors.items()}}, "Dequantise"),
+        (
+            {
+                "edit": lambda tensors: {
+                    name: value.astype("int8") for name, value in tensors.items()
+                }
+            },
+            "Dequantise",
+        ),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused(tmp_path, changes, message):

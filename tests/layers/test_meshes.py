@@ -42,11 +42,15 @@ def test_the_ring_equals_one_device(ranks, explicit):
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])
 @pytest.mark.parametrize(("layout", "exchange"), list(zip(LAYOUTS, EXCHANGES, strict=True)))
 def test_data_head_and_context_axes_with_sharded_parameters(layout, exchange, stage):
-    cp = ContextParallel("cp", layout=layout, exchange=exchange, batch_axis="data", head_axis="heads")
+    cp = ContextParallel(
+        "cp", layout=layout, exchange=exchange, batch_axis="data", head_axis="heads"
+    )
     specs = BY_HEAD | {"q_a_proj": ("data", None), "indexer.wq_b": (None, "cp")}
     metadata = {name: {"out_sharding": spec} for name, spec in specs.items()}
     explicit = stage == "sparse"
-    gradients = check(cp, cpu_mesh(explicit, data=2, heads=2, cp=2), stage, kernel_metadata=metadata)
+    gradients = check(
+        cp, cpu_mesh(explicit, data=2, heads=2, cp=2), stage, kernel_metadata=metadata
+    )
     if explicit:
         assert {name: gradients[f"{name}.kernel"].sharding.spec for name in specs} == {
             name: jax.P(*spec) for name, spec in specs.items()
@@ -65,10 +69,17 @@ def in_own_shard_map(split):
 
         @jax.shard_map(
             in_specs=(specs, TOKENS, jax.P("data")),
-            out_specs=(TOKENS, TOKENS, TOKENS, {n: jax.P(*split.get(n.split(".")[0], ())) for n in by_name(layer)}),
+            out_specs=(
+                TOKENS,
+                TOKENS,
+                TOKENS,
+                {n: jax.P(*split.get(n.split(".")[0], ())) for n in by_name(layer)},
+            ),
         )
         def local(leaves, tokens, offsets):
-            return results_and_gradients(jax.tree.unflatten(structure, leaves), *tokens, document_offsets=offsets)
+            return results_and_gradients(
+                jax.tree.unflatten(structure, leaves), *tokens, document_offsets=offsets
+            )
 
         return local([leaf for _, leaf in leaves], tokens, document_offsets)
 
@@ -84,7 +95,9 @@ def test_inside_the_callers_shard_map():
 
 
 def traced_step(exchange, ranks, stage="sparse"):
-    layer = nnx.eval_shape(lambda: small_layer(cp=ContextParallel("cp", exchange=exchange), stage=stage))
+    layer = nnx.eval_shape(
+        lambda: small_layer(cp=ContextParallel("cp", exchange=exchange), stage=stage)
+    )
     with jax.set_mesh(cpu_mesh(cp=ranks)):
         x = jax.ShapeDtypeStruct((1, 128 * ranks, 20), "float32", sharding=jax.P(None, "cp"))
         return run.trace(layer, x, x)
@@ -106,9 +119,16 @@ def test_the_compiled_ring_permutes_keys_and_gathers_only_segment_ids(exchange):
 def test_streaming_grows_with_the_mesh_in_neither_program_nor_keys_held(stage):
     def describe(ranks):
         steps = list(primitives(traced_step("streaming", ranks, stage).jaxpr))
-        (inside,) = {step.params["mesh"].size for step in steps if step.primitive.name == "shard_map"}
+        (inside,) = {
+            step.params["mesh"].size for step in steps if step.primitive.name == "shard_map"
+        }
         assert inside == ranks
-        shapes = {value.aval.shape for step in steps for value in step.outvars if hasattr(value.aval, "shape")}
+        shapes = {
+            value.aval.shape
+            for step in steps
+            for value in step.outvars
+            if hasattr(value.aval, "shape")
+        }
         return len(steps), (1, 128 * ranks, 18) in shapes
 
     assert describe(4) == describe(8) == (describe(4)[0], False)

@@ -33,7 +33,9 @@ def check_output(layer, data, tolerance, **arguments):
         y, aux = layer(x, **arguments)
         return (y * data["cotangent"]).sum(), (y, aux.indices)
 
-    (d_layer, d_x), (y, indices) = jax.jit(jax.grad(objective, (0, 1), has_aux=True))(layer, data["input"])
+    (d_layer, d_x), (y, indices) = jax.jit(jax.grad(objective, (0, 1), has_aux=True))(
+        layer, data["input"]
+    )
     want = data["output"], data["grad/input"], stored_gradients(data, "grad", by_name(d_layer))
     assert_close((y, d_x, by_name(d_layer)), want, tolerance)
     return indices
@@ -50,7 +52,9 @@ def test_kernels_with_the_stored_selection(case):
     data, ids, rows = inputs(case)
     layer = load_layer(DATA / case, dtype="float16", implementation="mosaic_gpu")
     # Ten roundings to float16 lie between the input and a gradient.
-    check_output(layer, data, 10 * 2**-11, segment_ids=ids, indices=rows, positions=data["positions"])
+    check_output(
+        layer, data, 10 * 2**-11, segment_ids=ids, indices=rows, positions=data["positions"]
+    )
 
 
 @pytest.mark.parametrize(("stage", "kind"), [("sparse", "loss_sparse"), ("warmup", "loss_dense")])
@@ -58,7 +62,9 @@ def test_the_loss_moves_only_the_indexer(case, stage, kind):
     data, ids, _ = inputs(case)
     layer = load_layer(DATA / case)
     layer.stage = stage
-    mean = jax.value_and_grad(lambda layer, x: layer(x, segment_ids=ids)[1].indexer_loss.mean(), (0, 1))
+    mean = jax.value_and_grad(
+        lambda layer, x: layer(x, segment_ids=ids)[1].indexer_loss.mean(), (0, 1)
+    )
     loss, (d_layer, d_x) = jax.jit(mean)(layer, data["input"])
     want = data[kind], stored_gradients(data, f"{kind}_grad", by_name(d_layer))
     assert_close((loss, by_name(d_layer)), want, 2e-5)

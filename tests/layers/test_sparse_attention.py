@@ -43,10 +43,19 @@ def test_padding_may_hold_nan(path, stage):
 
 @pytest.mark.parametrize("tokens", [30, 700])
 def test_the_warm_up_is_dense_and_trains_only_the_indexer(path, tokens):
-    x, cotangent, ids = normal(0, 1, tokens, 20), normal(1, 1, tokens, 20), segments([7, tokens - 7])
+    x, cotangent, ids = (
+        normal(0, 1, tokens, 20),
+        normal(1, 1, tokens, 20),
+        segments([7, tokens - 7]),
+    )
     y, aux, d_x, gradients = run(layer_on(path, stage="warmup"), x, cotangent, ids)
     everything = layer_on(path, changes={"index_topk": tokens + 7})
     dense_y, dense_aux, dense_d_x, dense_gradients = run(everything, x, cotangent, ids)
+    plain = run(layer_on(path, stage="dense"), x, cotangent, ids)
+    want = {
+        name: value * (not name.startswith("indexer")) for name, value in dense_gradients.items()
+    }
+    assert_close(plain, (dense_y, AttentionAux(), dense_d_x, want), path.tolerance)
     want = {name: value * name.startswith("indexer") for name, value in dense_gradients.items()}
     got = y, aux.indexer_loss, d_x, gradients
     assert_close(got, (dense_y, dense_aux.indexer_loss, dense_d_x, want), path.tolerance)
@@ -71,7 +80,9 @@ def test_shared_and_replayed_indices(path):
     owner, sharer = layer_on(path), layer_on(path, changes={"has_indexer": False})
     assert not any(name.startswith("indexer") for name in by_name(sharer))
     y, aux = call(owner, X, segment_ids=IDS)
-    assert_close(call(sharer, X, segment_ids=IDS, indices=aux.indices), (y, AttentionAux()), path.tolerance)
+    assert_close(
+        call(sharer, X, segment_ids=IDS, indices=aux.indices), (y, AttentionAux()), path.tolerance
+    )
 
     recorded = call(layer_on(path, seed=1), X, segment_ids=IDS)[1].indices
     assert (recorded != aux.indices).any()
@@ -89,7 +100,9 @@ def test_positions_turn_queries_and_keys_alike():
     positions = jaxdsa.token_coordinates(IDS).position
     y, _ = call(small_layer(), X, segment_ids=IDS)
     assert_close(call(small_layer(), X, segment_ids=IDS, positions=positions + 5)[0], y, 2e-5)
-    assert np.abs(call(small_layer(), X, segment_ids=IDS, positions=2 * positions)[0] - y).max() > 0.01
+    assert (
+        np.abs(call(small_layer(), X, segment_ids=IDS, positions=2 * positions)[0] - y).max() > 0.01
+    )
 
 
 def test_new_packings_compile_nothing(path):
@@ -105,7 +118,9 @@ def test_new_packings_compile_nothing(path):
 
 
 def test_the_remat_policy_neither_selects_nor_attends_again(path):
-    layers = jax.tree.map(lambda *each: jnp.stack(each), *(layer_on(path, seed=seed) for seed in range(2)))
+    layers = jax.tree.map(
+        lambda *each: jnp.stack(each), *(layer_on(path, seed=seed) for seed in range(2))
+    )
 
     def gradient(wrap):
         def block(x, layer):
@@ -121,9 +136,16 @@ def test_the_remat_policy_neither_selects_nor_attends_again(path):
     def work(function):
         steps = primitives(function.trace(layers).jaxpr)
         # The XLA path selects with `top_k` and takes a `log` at the end of each softmax.
-        return sorted(step.primitive.name for step in steps if step.primitive.name in ("top_k", "log", "custom_vmap_call"))
+        return sorted(
+            step.primitive.name
+            for step in steps
+            if step.primitive.name in ("top_k", "log", "custom_vmap_call")
+        )
 
-    plain, kept = gradient(lambda f: f), gradient(lambda f: jax.checkpoint(f, policy=jaxdsa.remat_policy))
+    plain, kept = (
+        gradient(lambda f: f),
+        gradient(lambda f: jax.checkpoint(f, policy=jaxdsa.remat_policy)),
+    )
     assert work(kept) == work(plain)
     assert len(work(gradient(jax.checkpoint))) > len(work(plain))
     want = by_name(plain(layers))
@@ -144,7 +166,7 @@ def test_presets():
         (lambda: small_layer()(X[..., :3]), r"\[B, T, 20\]"),
         (lambda: small_layer()(X, positions=X[..., 0]), "positions must have some integer type"),
         (lambda: small_layer(changes={"has_indexer": False})(X), "no indexer"),
-        (lambda: small_layer(stage="dense"), "'sparse', 'warmup', 'frozen'"),
+        (lambda: small_layer(stage="cold"), "'sparse', 'warmup', 'frozen'"),
         (lambda: small_layer(kernel_metadata={"out_sharding": {}}), "'q_a_proj'"),
         (lambda: dataclasses.replace(CONFIG, qk_rope_head_dim=3), "must be even"),
         (lambda: dataclasses.replace(CONFIG, index_topk=0), "index_topk"),

@@ -22,7 +22,9 @@ def trace(dtype=jnp.bfloat16, width=64, **options):
     [
         (A100, {}, "need a Hopper GPU.*A100"),
         pytest.param(H100, {"dtype": jnp.float32}, "these are float32", marks=needs_new_jax),
-        pytest.param(H100, {"width": 640}, "key width of at most 576, not 640", marks=needs_new_jax),
+        pytest.param(
+            H100, {"width": 640}, "key width of at most 576, not 640", marks=needs_new_jax
+        ),
     ],
 )
 def test_a_gpu_without_kernels_warns_once_and_a_demand_raises(device, arguments, reason):

@@ -46,7 +46,9 @@ def test_outside_values(module, kind):
 
     def mean(indexer):
         keys = {"dense": True} if kind == "dense" else {"indices": indices}
-        losses = module.indexer_loss(*indexer, *arrays[3:], scale=float(data["scale"]), segment_ids=ids, **keys)
+        losses = module.indexer_loss(
+            *indexer, *arrays[3:], scale=float(data["scale"]), segment_ids=ids, **keys
+        )
         return losses.sum() / (ids != 0).sum()
 
     want = data[f"loss_{kind}"], [data[f"loss_{kind}_grad/index_{name}"][None] for name in "qkw"]
@@ -82,7 +84,9 @@ def test_a_document_longer_than_the_dense_window(path):
 @given(st.lists(st.integers(-9, 50), max_size=5), st.integers(2, 80), st.integers(0, 99))
 def test_any_packing_and_any_indices(path, lengths, slots, seed):
     ids = segments([5, *lengths], [*lengths, 5])
-    indices = np.random.default_rng(seed).integers(-2, ids.shape[1] + 2, (*ids.shape, slots), np.int32)
+    indices = np.random.default_rng(seed).integers(
+        -2, ids.shape[1] + 2, (*ids.shape, slots), np.int32
+    )
     check_loss(path, *loss_case(path, ids), indices, ids)
 
 

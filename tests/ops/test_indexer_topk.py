@@ -26,7 +26,9 @@ def test_sizes_that_divide_nothing(path, tokens, heads, dim, topk):
 
 
 @settings(max_examples=6)
-@given(st.lists(st.integers(-30, 200), max_size=6), st.integers(1, 70), st.sampled_from([1, 1, 4, 7]))
+@given(
+    st.lists(st.integers(-30, 200), max_size=6), st.integers(1, 70), st.sampled_from([1, 1, 4, 7])
+)
 def test_any_packing(path, lengths, topk, ratio):
     ids = segments([9, *lengths], [*lengths[::-1], 9])
     inputs = index_case(path, *ids.shape, rows=ids.shape[1] // ratio)
@@ -43,7 +45,9 @@ def test_both_zeros_tie_and_the_lower_row_wins(path):
 def test_scores_that_differ_in_their_last_bits(path):
     length = 16_384 if path.implementation == "mosaic_gpu" else 2600
     scores = 2**23 + np.random.default_rng(0).integers(0, 1024, length)
-    got = jaxdsa.indexer_topk(*scored_by(path, scores), topk=2048, implementation=path.implementation)
+    got = jaxdsa.indexer_topk(
+        *scored_by(path, scores), topk=2048, implementation=path.implementation
+    )
     for token in 2047, 2048, 2500, length - 1:
         best = np.argsort(-scores[: token + 1], kind="stable")[:2048]
         np.testing.assert_array_equal(got[0, token], np.sort(best))
@@ -79,9 +83,17 @@ def test_padding_may_hold_nan(path):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_scores_that_are_not_finite_still_give_distinct_visible_rows(path, fp8):
     query, key, weights = index_case(path, 1, 90)
-    key[0, ::3], key[0, 1::7], query[0, 50], weights[0, 60], weights[0, 61] = np.nan, np.inf, np.nan, np.inf, -np.inf
+    key[0, ::3], key[0, 1::7], query[0, 50], weights[0, 60], weights[0, 61] = (
+        np.nan,
+        np.inf,
+        np.nan,
+        np.inf,
+        -np.inf,
+    )
     options = {"topk": 16, "fp8": fp8, "implementation": path.implementation}
-    got = np.asarray(jaxdsa.indexer_topk(query, key, weights, segment_ids=segments([20, 70]), **options))
+    got = np.asarray(
+        jaxdsa.indexer_topk(query, key, weights, segment_ids=segments([20, 70]), **options)
+    )
     for token, rows in enumerate(got[0]):
         first = 0 if token < 20 else 20
         chosen, rest = np.split(rows, [min(16, token - first + 1)])

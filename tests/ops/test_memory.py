@@ -23,17 +23,25 @@ def operation(name, path, tokens, **placement):
 
     options = {"implementation": path.implementation, **placement}
     indexer, teacher = (array(4, 64), array(64), array(4)), (array(HEADS, DIM), array(DIM))
-    indices, loss = array(TOPK, dtype=jnp.int32), functools.partial(jaxdsa.indexer_loss, scale=1, **options)
+    indices, loss = (
+        array(TOPK, dtype=jnp.int32),
+        functools.partial(jaxdsa.indexer_loss, scale=1, **options),
+    )
 
     def gradient(function, count):
-        return jax.value_and_grad(lambda *arrays: function(*arrays).astype(float).sum(), range(count))
+        return jax.value_and_grad(
+            lambda *arrays: function(*arrays).astype(float).sum(), range(count)
+        )
 
     if name == "warm-up layer":
         layer = small_layer(stage="warmup", dtype=path.dtype, **options)
         return functools.partial(results_and_gradients, layer), (array(20), array(20))
     return {
         "selection": (functools.partial(jaxdsa.indexer_topk, topk=TOPK, **options), indexer),
-        "attention": (gradient(functools.partial(jaxdsa.sparse_mla, scale=1, **options), 2), (*teacher, indices)),
+        "attention": (
+            gradient(functools.partial(jaxdsa.sparse_mla, scale=1, **options), 2),
+            (*teacher, indices),
+        ),
         "sparse loss": (gradient(loss, 3), (*indexer, *teacher, indices)),
         "dense loss": (gradient(functools.partial(loss, dense=True), 3), (*indexer, *teacher)),
     }[name]
@@ -44,7 +52,9 @@ def temporary_bytes(name, path, tokens):
     return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("name", ["selection", "attention", "sparse loss", "dense loss", "warm-up layer"])
+@pytest.mark.parametrize(
+    "name", ["selection", "attention", "sparse loss", "dense loss", "warm-up layer"]
+)
 def test_temporaries_are_linear_in_the_tokens(path, name):
     short, medium, long = (temporary_bytes(name, path, tokens) for tokens in (6400, 32_000, 64_000))
     assert long <= 11 * short
@@ -62,7 +72,9 @@ def test_attention_keeps_its_inputs_its_output_and_the_lse(exchange):
     cp = ContextParallel("cp", exchange=exchange)
 
     def pull_back(query, kv, indices):
-        return jax.vjp(lambda *x: jaxdsa.sparse_mla(*x, indices, scale=1, value_dim=32, cp=cp), query, kv)[1]
+        return jax.vjp(
+            lambda *x: jaxdsa.sparse_mla(*x, indices, scale=1, value_dim=32, cp=cp), query, kv
+        )[1]
 
     with jax.set_mesh(cpu_mesh(cp=4)):
         kept = [x.size for x in jax.tree.leaves(jax.eval_shape(pull_back, query, kv, indices))]

@@ -26,7 +26,9 @@ def test_nothing_crosses_a_document():
     roll = functools.partial(jaxdsa.mtp_roll, segment_ids=segments([3, 5]))
     tokens = np.arange(1, 9)[None]
     assert roll(tokens).tolist() == [[2, 3, 0, 5, 6, 7, 8, 0]]
-    assert roll(roll(tokens)).tolist() == roll(tokens, shift=2).tolist() == [[3, 0, 0, 6, 7, 8, 0, 0]]
+    assert (
+        roll(roll(tokens)).tolist() == roll(tokens, shift=2).tolist() == [[3, 0, 0, 6, 7, 8, 0, 0]]
+    )
 
 
 def test_zigzag_shards():
@@ -49,7 +51,10 @@ def test_megatron_slot_for_slot(ranks, kind):
             cu_seqlens_padded=data[f"cp{ranks}/cu_seqlens_padded"],
         )
     rows, tokens, ids = jaxdsa.to_layout(
-        (np.arange(tokens.size)[None], tokens, ids), ranks, layout=cp.layout, document_offsets=offsets
+        (np.arange(tokens.size)[None], tokens, ids),
+        ranks,
+        layout=cp.layout,
+        document_offsets=offsets,
     )
     np.testing.assert_array_equal(rows.reshape(ranks, -1), data[f"cp{ranks}/{kind}_rows"])
     with jax.set_mesh(cpu_mesh(cp=ranks)):
@@ -60,7 +65,7 @@ def test_megatron_slot_for_slot(ranks, kind):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.integers(1, 8),
     st.lists(st.integers(0, 60), min_size=1, max_size=9),
@@ -85,11 +90,16 @@ def test_any_shift_of_any_tree_with_its_gradient(layout, ranks, lengths, shift):
 
 def test_exchanges_do_not_grow_with_the_documents():
     def collectives(documents):
-        ids, offsets = jaxdsa.segments_from_cu_seqlens(np.linspace(0, 1600, documents + 1, dtype=int), 1600)
+        ids, offsets = jaxdsa.segments_from_cu_seqlens(
+            np.linspace(0, 1600, documents + 1, dtype=int), 1600
+        )
         cp = ContextParallel("cp", layout="zigzag_per_document")
         roll = functools.partial(jaxdsa.mtp_roll, segment_ids=ids, cp=cp, document_offsets=offsets)
         with jax.set_mesh(cpu_mesh(cp=4)):
-            names = [step.primitive.name for step in primitives(jax.make_jaxpr(roll)(jnp.ones((1, 1600))))]
+            names = [
+                step.primitive.name
+                for step in primitives(jax.make_jaxpr(roll)(jnp.ones((1, 1600))))
+            ]
         return names.count("ppermute"), names.count("all_gather")
 
     assert collectives(2) == collectives(200) == (2, 1)

@@ -65,7 +65,9 @@ def test_sizes_that_divide_nothing(path, tokens, heads, slots, widths):
 @pytest.mark.parametrize("narrow", [XLA_BF16, pytest.param(KERNELS_FP16, marks=gpu)])
 def test_other_types(narrow):
     (out, lse), gradients = check_attention(narrow, *attention_case(narrow, 9, 5, 70, (576, 512)))
-    chex.assert_type([out, lse, *gradients], [narrow.dtype, "float32", narrow.dtype, narrow.dtype, "float32"])
+    chex.assert_type(
+        [out, lse, *gradients], [narrow.dtype, "float32", narrow.dtype, narrow.dtype, "float32"]
+    )
 
 
 @settings(max_examples=6)
@@ -138,7 +140,13 @@ def test_vmap_scan_and_checkpoint(path):
     def one_row(sinks, row):
         query, kv, indices = (x[None] for x in row)
         results = jaxdsa.sparse_mla(
-            query, kv, indices, sinks=sinks, return_lse=True, implementation=path.implementation, **options
+            query,
+            kv,
+            indices,
+            sinks=sinks,
+            return_lse=True,
+            implementation=path.implementation,
+            **options,
         )
         return tuple(x[0] for x in results)
 
@@ -149,4 +157,6 @@ def test_vmap_scan_and_checkpoint(path):
         return jax.lax.map(functools.partial(jax.checkpoint(one_row), sinks), (query, kv, indices))
 
     for run in mapped, scanned:
-        assert_close(jax.jit(with_gradients(run))((query, kv, sinks), (), cotangent), want, path.tolerance)
+        assert_close(
+            jax.jit(with_gradients(run))((query, kv, sinks), (), cotangent), want, path.tolerance
+        )

@@ -23,7 +23,9 @@ PER_DOCUMENT = "zigzag_per_document"
 )
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_where_rows_are_stored(layout, rows, xp):
-    stored = jaxdsa.to_layout(xp.arange(12)[None], 2, layout=layout, document_offsets=xp.array([[0, 8, 12]]))
+    stored = jaxdsa.to_layout(
+        xp.arange(12)[None], 2, layout=layout, document_offsets=xp.array([[0, 8, 12]])
+    )
     assert stored.tolist() == [rows]
     assert isinstance(stored, xp.ndarray)
 
@@ -32,7 +34,9 @@ def test_where_rows_are_stored(layout, rows, xp):
 @given(st.sampled_from(LAYOUTS), st.integers(1, 8), st.lists(st.integers(0, 90), max_size=12))
 def test_packing_and_layouts_lose_no_token(layout, ranks, lengths):
     documents = np.split(np.arange(1, sum(lengths) + 2), np.cumsum(lengths, dtype=int))
-    tokens, ids, offsets = jaxdsa.pack_documents(documents, 8 * ranks, num_shards=ranks, layout=layout, capacity=3)
+    tokens, ids, offsets = jaxdsa.pack_documents(
+        documents, 8 * ranks, num_shards=ranks, layout=layout, capacity=3
+    )
     np.testing.assert_array_equal(tokens[ids != 0], np.concatenate(documents))
     assert offsets.shape == (len(tokens), 4) and not tokens[ids == 0].any()
 
@@ -44,7 +48,9 @@ def test_packing_and_layouts_lose_no_token(layout, ranks, lengths):
 
 
 def test_documents_are_padded_for_the_layout():
-    packed = jaxdsa.pack_documents([[5, 6, 7], [], [8], [9] * 5], 8, num_shards=2, layout=PER_DOCUMENT, fill=-1)
+    packed = jaxdsa.pack_documents(
+        [[5, 6, 7], [], [8], [9] * 5], 8, num_shards=2, layout=PER_DOCUMENT, fill=-1
+    )
     assert packed.tokens.tolist() == [[5, 6, 7, -1, 8, -1, -1, -1], [9] * 5 + [-1] * 3]
     assert packed.segment_ids.tolist() == [[1, 1, 1, 0, 2, 0, 0, 0], [1] * 5 + [0] * 3]
     assert packed.document_offsets.tolist() == [[0, 4, 8], [0, 8, 8]]
@@ -52,7 +58,11 @@ def test_documents_are_padded_for_the_layout():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["host", "jit"])
 def test_cu_seqlens_with_gaps(wrap):
-    convert = wrap(lambda real, padded: jaxdsa.segments_from_cu_seqlens(real, 14, cu_seqlens_padded=padded, capacity=3))
+    convert = wrap(
+        lambda real, padded: jaxdsa.segments_from_cu_seqlens(
+            real, 14, cu_seqlens_padded=padded, capacity=3
+        )
+    )
     ids, offsets = convert(np.array([0, 3, 8]), np.array([0, 4, 12]))
     np.testing.assert_array_equal(ids, [[1, 1, 1, 0, 2, 2, 2, 2, 2, 0, 0, 0, 0, 0]])
     assert offsets.tolist() == [[0, 4, 12, 12]]
@@ -89,14 +99,20 @@ def test_errors_say_how_to_fix_them(call, message):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_masks_follow_positions_in_any_order_and_subset(layout):
     ids, offsets = segments([3, -1, 5, -3]), np.array([[0, 4, 12]])
-    rows, stored = jaxdsa.to_layout((np.arange(12)[None], ids), 2, layout=layout, document_offsets=offsets)
+    rows, stored = jaxdsa.to_layout(
+        (np.arange(12)[None], ids), 2, layout=layout, document_offsets=offsets
+    )
     with jax.set_mesh(cpu_mesh(cp=2)):
-        found = jaxdsa.token_coordinates(stored, cp=ContextParallel("cp", layout=layout), document_offsets=offsets)
+        found = jaxdsa.token_coordinates(
+            stored, cp=ContextParallel("cp", layout=layout), document_offsets=offsets
+        )
     found, rows = jax.device_get(found), rows[0]
-    np.testing.assert_array_equal(found.position[0], np.array([0, 1, 2, 0, 0, 1, 2, 3, 4, 0, 0, 0])[rows])
+    np.testing.assert_array_equal(
+        found.position[0], np.array([0, 1, 2, 0, 0, 1, 2, 3, 4, 0, 0, 0])[rows]
+    )
     np.testing.assert_array_equal(found.document, np.array([-1, 0, -1, 1])[stored])
 
     some = [11, 2, 7, 0, 5]
     mask = jaxdsa.causal_mask(found, jax.tree.map(lambda x: x[:, some], found))
-    in_order = np.tri(12, dtype=bool) & (ids.T == ids) & (ids != 0)
+    in_order = np.tri(12, dtype=bool) & (ids == ids.T) & (ids != 0)
     np.testing.assert_array_equal(mask[0], in_order[rows][:, rows[some]])

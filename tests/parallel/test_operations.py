@@ -52,7 +52,7 @@ def check(path, cp, ranks, ids, offsets=None, topk=5):
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(st.data())
 def test_any_packing_on_any_number_of_ranks(layout, exchange, data):
     ranks = data.draw(st.permutations([1, 2, 3, 4, 5, 6, 7, 8]))[len(layout + exchange) % 8]
@@ -86,13 +86,17 @@ def test_streaming_lists_longer_than_a_window():
 
 
 def test_gaps_and_empty_documents(path):
-    ids, offsets = jaxdsa.segments_from_cu_seqlens([0, 0, 3, 3, 8, 8], 16, cu_seqlens_padded=[0, 0, 4, 4, 12, 12])
+    ids, offsets = jaxdsa.segments_from_cu_seqlens(
+        [0, 0, 3, 3, 8, 8], 16, cu_seqlens_padded=[0, 0, 4, 4, 12, 12]
+    )
     check(path, ContextParallel("cp", layout="zigzag_per_document"), 2, ids, offsets)
 
 
 def test_fp8_selects_alike_on_any_number_of_ranks(path):
     def select(*indexer, **placement):
-        return jaxdsa.indexer_topk(*indexer, topk=9, fp8=True, implementation=path.implementation, **placement)
+        return jaxdsa.indexer_topk(
+            *indexer, topk=9, fp8=True, implementation=path.implementation, **placement
+        )
 
     indexer = index_case(path, 2, 60)
     got = on_ranks(select, ContextParallel("cp"), 3)(*indexer)

@@ -13,8 +13,12 @@ SHORT = ["--steps", "12", "--seq-len", "48", "--batch-size", "2", "--mtp-depth",
 
 def start(*options, **variables):
     environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    if "--mtp-depth" in options:  # These runs are short, and spend their time compiling.
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     command = [sys.executable, "-m", "jaxdsa", "train", *options]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(*processes):
@@ -48,11 +52,13 @@ def alone():
 
 
 def test_it_learns_real_text_and_the_indexer_learns_to_select():
-    ((report, progress),) = finish(start("--warmup-steps", "40", "--steps", "100"))
+    ((report, progress),) = finish(
+        start("--dense-steps", "80", "--warmup-steps", "40", "--steps", "30")
+    )
     assert "implementation: xla" in report
     assert "loss=" in progress and "tokens/s=" in progress
     assert figure("held-out loss", report) < figure("byte entropy", report) - 0.4
-    assert figure("after the warm-up", report) > figure("before the warm-up", report) + 0.05
+    assert figure("after the warm-up", report) > figure("before the warm-up", report) + 0.2
     assert figure("at the end", report) > 2 * figure("random", report)
 
 
@@ -68,10 +74,27 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher):
 
     def process(rank):
         if launcher == "options":
-            cluster = "--coordinator", f"127.0.0.1:{port}", "--num-processes", "2", "--process-id", rank
+            cluster = (
+                "--coordinator",
+                f"127.0.0.1:{port}",
+                "--num-processes",
+                "2",
+                "--process-id",
+                rank,
+            )
             return start(*SHORT, "--cp", "2", "--exchange", "streaming", *cluster)
-        slurm = {"JOB_ID": "1", "STEP_NODELIST": "127.0.0.1", "NTASKS": "2", "PROCID": rank, "LOCALID": rank}
-        return start(*SHORT, JAX_COORDINATOR_PORT=port, **{f"SLURM_{name}": value for name, value in slurm.items()})
+        slurm = {
+            "JOB_ID": "1",
+            "STEP_NODELIST": "127.0.0.1",
+            "NTASKS": "2",
+            "PROCID": rank,
+            "LOCALID": rank,
+        }
+        return start(
+            *SHORT,
+            JAX_COORDINATOR_PORT=port,
+            **{f"SLURM_{name}": value for name, value in slurm.items()},
+        )
 
     (report, _), (silent, no_progress) = finish(process("0"), process("1"))
     assert "2 x cpu" in report

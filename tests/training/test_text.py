@@ -7,14 +7,17 @@ from jaxdsa._src.training.batches import START, Batcher, Corpus
 from jaxdsa._src.training.cli import main
 from jaxdsa._src.training.text import python_documentation, read_documents
 
-TEXTS = ["plain\ntext", "Привет 世界 🙂\u2028مرحبا", "=1+1 <b> %s {0}"]
+TEXTS = ["plain\ntext", "Привет 世界 🙂\u2028مكتبة", "=1+1 <b> %s {0}"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in [*TEXTS, ""]]
-    files = {tmp_path / "a.JSONL": "\n \n".join(["", *lines, ""]), tmp_path / "b.txt": "\n".join([*TEXTS, "\n"])}
+    files = {
+        tmp_path / "a.JSONL": "\n \n".join(["", *lines, ""]),
+        tmp_path / "b.txt": "\n".join([*TEXTS, "\n"]),
+    }
     for file, text in files.items():
         file.write_text(text, encoding, newline=newline)
     assert read_documents(list(files)) == [text.encode() for text in [*TEXTS, "\n".join(TEXTS)]]
@@ -43,7 +46,9 @@ def test_a_bad_file_gets_one_line(tmp_path, name, content, message):
     assert message in stopped.value.code and "\n" not in stopped.value.code
 
 
-@pytest.mark.parametrize("documents", [python_documentation(), [b"ab"], [b"x" * 999, b"y"]], ids=len)
+@pytest.mark.parametrize(
+    "documents", [python_documentation(), [b"ab"], [b"x" * 999, b"y"]], ids=len
+)
 def test_every_byte_is_trained_on_or_held_out(documents):
     corpus = Corpus.of(documents, 64)
     assert corpus.training and corpus.held_out

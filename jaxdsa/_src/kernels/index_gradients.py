@@ -51,9 +51,18 @@ def accumulate_index_gradients(
     """
     tokens, heads, dim = query.shape
 
-    def indexer_loss_gradients(  # type: ignore
-        query, key, selection, weights, d_scores, sizes, d_key, d_query, d_weights, *scratch
-    ):
+    def indexer_loss_gradients(
+        query: Ref,
+        key: Ref,
+        selection: TiledSelection,
+        weights: Ref,
+        d_scores: Ref,
+        sizes: Ref,
+        d_key: Ref,
+        d_query: Ref,
+        d_weights: Ref,
+        *scratch: Ref,
+    ) -> None:
         shared = _Shared(*scratch)
         token, group = block_coordinates(tokens, heads // TILE)
         mine, walk = (token, pl.ds(group * TILE, TILE)), TileWalk.of(selection, token)
@@ -66,7 +75,9 @@ def accumulate_index_gradients(
         def step(index: jax.Array, carry: Any) -> Any:
             query_sum, weight_sum, next_ids = carry
             stage, ids = lax.rem(index, 2), walk.load(index, PER_ROW)
-            d_score = down_rows(load_small(d_scores.at[token, walk.first + index], PER_COLUMN), TILE)
+            d_score = down_rows(
+                load_small(d_scores.at[token, walk.first + index], PER_COLUMN), TILE
+            )
             ptx.wait_for_gathers()
             plgpu.commit_smem()
             ptx.gather_rows(key, walk.only_real(index + 1, next_ids), shared.keys.at[1 - stage])

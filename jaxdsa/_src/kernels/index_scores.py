@@ -63,7 +63,15 @@ def score_patches(
     _, heads, dim = query.shape
     blocks = min(MULTIPROCESSORS, len(patches.query_tile))
 
-    def indexer_scores(query, key, weights, key_scales, patches, ranks, *scratch):  # type: ignore
+    def indexer_scores(
+        query: Ref,
+        key: Ref,
+        weights: Ref,
+        key_scales: Ref,
+        patches: Patches,
+        ranks: Ref,
+        *scratch: Ref,
+    ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         block = lax.axis_index("block")
         # Blocks stay resident and take neighbouring patches, which find their queries in L2.
@@ -96,7 +104,9 @@ def score_patches(
                 scores = _score(key.at[keys], mine, turn * heads, shared, warpgroup)
                 if key_scales is not None:
                     scores *= down_rows(load_small(key_scales.at[keys], PER_COLUMN), TILE)
-                store_small(ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], _rank(scores))
+                store_small(
+                    ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], _rank(scores)
+                )
 
     swizzled = plgpu.TilingTransform((8, 128 // query.dtype.itemsize)), plgpu.SwizzleTransform(128)
     return plgpu.kernel(
@@ -124,7 +134,9 @@ def _stream_heads(query: Ref, heads_before: jax.Array, shared: _Shared) -> None:
         pl.when(heads_before + head >= _STAGES)(
             lambda: plgpu.barrier_wait(shared.query_free.at[stage])
         )
-        plgpu.copy_gmem_to_smem(query.at[:, head], shared.query.at[stage], shared.query_in.at[stage])
+        plgpu.copy_gmem_to_smem(
+            query.at[:, head], shared.query.at[stage], shared.query_in.at[stage]
+        )
 
 
 def _score(

@@ -84,7 +84,10 @@ def select(
 
     lax.while_loop(lambda tile: tile < len(sizes), run_tiles_from, jnp.zeros_like(ends[0]))
     count = slots[1] - slots[0] + (0 if best is None else best.count)
-    results = (None if ref is None else unfold(jax.freeze(ref), (batch, tokens, width)) for ref in (ranks, rows))
+    results = (
+        None if ref is None else unfold(jax.freeze(ref), (batch, tokens, width))
+        for ref in (ranks, rows)
+    )
     return Best(*results, jnp.minimum(count, topk))  # type: ignore[call-arg]
 
 

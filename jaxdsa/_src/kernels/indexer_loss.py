@@ -26,7 +26,9 @@ def log_targets(
     def over_heads(products: jax.Array, log2_sums: jax.Array) -> jax.Array:
         logs = products * (scale * LOG2_E) - log2_sums
         top = jnp.maximum(logs.max(axis=1), LOWEST)
-        return top / LOG2_E + jnp.log(jnp.exp2(logs - across_columns(top, logs.shape[1])).sum(axis=1))
+        return top / LOG2_E + jnp.log(
+            jnp.exp2(logs - across_columns(top, logs.shape[1])).sum(axis=1)
+        )
 
     groups = _per_slot(over_heads, query, kv, selection, lse * LOG2_E, padded_head=jnp.inf)
     return groups[0] if len(groups) == 1 else jax.nn.logsumexp(groups, axis=0)
@@ -53,7 +55,7 @@ def index_gradients(
     d_scores = fold_and_pad(d_scores, tiled.ids[0].size)
     sizes = jnp.abs(d_scores).max(axis=1) * jnp.abs(all_weights).max(axis=1)
     sizes = jnp.where(sizes > 1e-30, sizes, 1)
-    d_key = jax.new_ref(ptx.new_row_sums(key.shape[0] * key.shape[1], dim))
+    key_sums = jax.new_ref(ptx.new_row_sums(key.shape[0] * key.shape[1], dim))
     d_query, d_weights = accumulate_index_gradients(
         fold_and_pad(query, heads, dim),
         fold_and_pad(key, dim),
@@ -61,9 +63,9 @@ def index_gradients(
         all_weights / sizes[:, None],
         d_scores.reshape(tiled.ids.shape),
         sizes,
-        d_key,
+        key_sums,
     )
-    d_key = unfold(ptx.read_row_sums(jax.freeze(d_key)), key.shape)
+    d_key = unfold(ptx.read_row_sums(jax.freeze(key_sums)), key.shape)
     return unfold(d_query, query.shape), d_key, unfold(d_weights, weights.shape)
 
 

@@ -87,7 +87,7 @@ def new_row_sums(rows: int, width: int) -> jax.Array:
 
 
 def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
-    """Atomically adds `update[r]` to row `ids[r]` from `first_column` on, unless the id is negative.
+    """Atomically adds `update[r]` to row `ids[r]` from `first_column` on; id -1 is skipped.
 
     Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
     lanes add to a whole 128-byte line. A lane holds channels in pairs and adds two pairs at once:
@@ -145,7 +145,7 @@ def count_digits(bins: Ref, digits: jax.Array) -> None:
 
 
 def running_sum(warp_sums: Ref, run: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inclusive running sum of a run of int32, and its total. `warp_sums` is four shared words."""
+    """The inclusive running sum of int32, and the total. `warp_sums` is four shared words."""
     results = (
         plgpu.ShapeDtypeStruct((RUN,), jnp.int32, layout=IN_ORDER),
         plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())),
@@ -175,7 +175,9 @@ def running_sum(warp_sums: Ref, run: jax.Array) -> tuple[jax.Array, jax.Array]:
         )
         before, total = (llvm.extractvalue(int32, both, [field]) for field in range(2))
         sums = [arith.addi(before, value) for value in in_thread]
-        registers = np.full_like(run.registers, vector.from_elements(run.registers.item().type, sums))
+        registers = np.full_like(
+            run.registers, vector.from_elements(run.registers.item().type, sums)
+        )
         return (
             FragmentedArray(_registers=registers, _layout=run.layout, _is_signed=True),
             FragmentedArray.splat(total, (), is_signed=True),

@@ -49,12 +49,26 @@ Sweep = Callable[[Callable[[Any, _Run], Any], Any], Any]
 
 
 def keep_best(
-    new: Candidates, old: Best | None, queries: jax.Array, ranks: Ref | None, rows: Ref, *, topk: int
+    new: Candidates,
+    old: Best | None,
+    queries: jax.Array,
+    ranks: Ref | None,
+    rows: Ref,
+    *,
+    topk: int,
 ) -> None:
     """Writes the best `topk` of `old` and `new` for the range `queries`, in the order given."""
     blocks = min(_BLOCKS, len(new.start))
 
-    def indexer_select(new, old, queries, ranks, rows, bins, warp_sums):  # type: ignore
+    def indexer_select(
+        new: Candidates,
+        old: Best | None,
+        queries: Ref,
+        ranks: Ref,
+        rows: Ref,
+        bins: Ref,
+        warp_sums: Ref,
+    ) -> None:
         first = queries[0] + lax.axis_index("block")
 
         @pl.loop(0, lax.div(queries[1] - first + blocks - 1, blocks))
@@ -83,10 +97,12 @@ def keep_best(
     )(new, old, queries, ranks, rows)
 
 
-def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Sweep, jax.Array]:
+def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Sweep, Any]:
     """A fold over one query's candidates, and how many there are."""
     start, stop = new.start[query], new.stop[query]
-    sources = [(new.ranks.at[lax.rem(query, TILE)], new.shift[lax.div(query, TILE)], new.rows, start, stop)]
+    sources: list[tuple[Any, ...]] = [
+        (new.ranks.at[lax.rem(query, TILE)], new.shift[lax.div(query, TILE)], new.rows, start, stop)
+    ]
     if old is not None:
         sources.append((old.ranks.at[query], 0, old.rows.at[query], 0, old.count[query]))
 
@@ -99,7 +115,13 @@ def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Swee
 
 
 def _fold_runs(
-    visit: Callable[[Any, _Run], Any], state: Any, ranks: Ref, shift: Any, rows: Ref, start: Any, stop: Any
+    visit: Callable[[Any, _Run], Any],
+    state: Any,
+    ranks: Ref,
+    shift: Any,
+    rows: Ref,
+    start: Any,
+    stop: Any,
 ) -> Any:
     aligned = start & -KEY_ALIGNMENT
 
@@ -123,7 +145,9 @@ def _find_last(
 ) -> tuple[jax.Array, jax.Array]:
     """A bound on (rank, row) that exactly `min(count, topk)` candidates do not pass."""
 
-    def narrow(value_of: Callable[[_Run], tuple[jax.Array, jax.Array]], wanted: Any, left: Any) -> Any:
+    def narrow(
+        value_of: Callable[[_Run], tuple[jax.Array, jax.Array]], wanted: Any, left: Any
+    ) -> Any:
         """`wanted` of the `left` candidates in `[low, high]` are kept. Stops once that is all."""
 
         def next_digit(state: Any) -> Any:
@@ -144,7 +168,11 @@ def _find_last(
             short, started = reached < wanted, reached - counts < wanted
             digit, before, through = (
                 ptx.running_sum(warp_sums, terms)[1]
-                for terms in (short.astype(jnp.int32), jnp.where(short, counts, 0), jnp.where(started, counts, 0))
+                for terms in (
+                    short.astype(jnp.int32),
+                    jnp.where(short, counts, 0),
+                    jnp.where(started, counts, 0),
+                )
             )
             low += digit.astype(jnp.uint32) << shift
             high = low + ((np.uint32(1) << shift) - 1)

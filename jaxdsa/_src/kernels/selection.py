@@ -31,7 +31,9 @@ def tile_selection(selection: Selection, num_rows: int) -> TiledSelection:
     if (ids := selection.indices) is None:
         used = (jnp.zeros_like(bounds[0]),) * 2
     else:
-        ids = pad_to(ids, len(ids), round_up(ids.shape[1], TILE), fill=-1).reshape(len(ids), -1, TILE)
+        ids = pad_to(ids, len(ids), round_up(ids.shape[1], TILE), fill=-1).reshape(
+            len(ids), -1, TILE
+        )
         used = used_span((ids >= 0).any(axis=2))
     return TiledSelection(ids, jnp.stack([*used, *bounds], axis=1))
 

@@ -40,9 +40,22 @@ def reduce_over_heads(
     tokens, heads, dim = query.shape
     block_heads = min(heads, MOST_BLOCK_HEADS)
     groups = heads // block_heads
-    width = next(size for size in (3 * TILE, 2 * TILE, TILE) if dim % size == 0 and (dim > size or size == TILE))
+    width = next(
+        size
+        for size in (3 * TILE, 2 * TILE, TILE)
+        if dim % size == 0 and (dim > size or size == TILE)
+    )
 
-    def indexer_loss_terms(query, key, selection, per_head, out, heads_buffer, keys, arrived):  # type: ignore
+    def indexer_loss_terms(
+        query: Ref,
+        key: Ref,
+        selection: TiledSelection,
+        per_head: Ref,
+        out: Ref,
+        heads_buffer: Ref,
+        keys: Ref,
+        arrived: Ref,
+    ) -> None:
         token, group = block_coordinates(tokens, groups)
         mine, walk = pl.ds(group * block_heads, block_heads), TileWalk.of(selection, token)
 
@@ -95,7 +108,9 @@ def _multiply_tiles(
             for part in range(parts):
                 ptx.wait_for_gathers(pending=parts - 1)
                 plgpu.commit_smem()
-                plgpu.wgmma(products, keys.at[part], transposed(query.at[:, pl.ds(part * width, width)]))
+                plgpu.wgmma(
+                    products, keys.at[part], transposed(query.at[:, pl.ds(part * width, width)])
+                )
                 if part > 0:
                     plgpu.wgmma_wait(1)
                     gather(part - 1, ids)

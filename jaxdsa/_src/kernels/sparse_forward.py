@@ -1,7 +1,6 @@
 """The forward kernel of sparse attention. `docs/kernels.md` explains the schedule."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +26,6 @@ from jaxdsa._src.kernels.tiles import (
     full,
     load_small,
     operand_buffer,
-    sum_of_products,
     transposed,
 )
 
@@ -65,7 +63,15 @@ def attend(
     """
     tokens, heads, _ = query.shape
 
-    def sparse_attention_forward(query, kv, selection, sinks, out, lse, *scratch):  # type: ignore
+    def sparse_attention_forward(
+        query: Ref,
+        kv: Ref,
+        selection: TiledSelection,
+        sinks: Ref,
+        out: Ref,
+        lse: Ref,
+        *scratch: Ref,
+    ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         # Blocks of one token are neighbours, so the second finds its keys in L2.
         token, group = block_coordinates(tokens, heads // TILE)
@@ -227,7 +233,7 @@ def _gather_and_sum(kv: Ref, out: Ref, walk: TileWalk, shared: _Shared, side: ja
     plgpu.barrier_arrive(shared.finished)
 
     @pl.when(side == 0)
-    def _() -> None:
+    def send() -> None:
         plgpu.barrier_wait(shared.finished)
         plgpu.copy_smem_to_gmem(exit_, out)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -1,4 +1,4 @@
-"""The second backward kernel: from the weights of the first to the gradients of queries and keys."""
+"""The second backward kernel: from the first one's weights to the gradients of query and keys."""
 
 import functools
 from typing import Any, NamedTuple
@@ -56,7 +56,17 @@ def accumulate_gradients(
     width = next(width for width in (3 * TILE, 2 * TILE, TILE) if dim % width == 0)
     groups, slices = heads // block_heads, dim // width
 
-    def sparse_attention_gradients(query, kv, selection, d_out, weights, first, d_query, d_kv, *scratch):  # type: ignore
+    def sparse_attention_gradients(
+        query: Ref,
+        kv: Ref,
+        selection: TiledSelection,
+        d_out: Ref,
+        weights: Ref,
+        first: Ref,
+        d_query: Ref,
+        d_kv: Ref,
+        *scratch: Ref,
+    ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         # One slice after the other, so that more of its rows stay in L2.
         part, local, group = block_coordinates(slices, weights.shape[0], groups)
@@ -75,9 +85,13 @@ def accumulate_gradients(
                 def _() -> None:
                     # The copy fills channels past the cotangent's last with zeros.
                     for source, target in (query, shared.query), (d_out, shared.d_out):
-                        plgpu.copy_gmem_to_smem(source.at[token, group, channels], target, shared.inputs_in)
+                        plgpu.copy_gmem_to_smem(
+                            source.at[token, group, channels], target, shared.inputs_in
+                        )
 
-                _query_gradient(kv.at[:, channels], d_query.at[token, group, channels], walk, shared)
+                _query_gradient(
+                    kv.at[:, channels], d_query.at[token, group, channels], walk, shared
+                )
 
             @pl.when(warpgroup < _STAGES)
             def _() -> None:
@@ -157,7 +171,7 @@ def _key_gradients(
         index = turn * _STAGES + stage
         ids = walk.load(index, PER_ROW)
         plgpu.barrier_wait(arrived)
-        # Always `tile`, but the compiler cannot tell, and so hoists no addresses only to spill them.
+        # Always `tile`, but the compiler cannot tell, so it hoists no addresses to spill them.
         same = shared.weights.at[jnp.minimum(stage, walk.steps - index)]
         update = sum_of_products(
             [(transposed(same.at[0]), shared.d_out), (transposed(same.at[1]), shared.query)]

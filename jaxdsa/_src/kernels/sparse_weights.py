@@ -66,7 +66,17 @@ def attention_weights(
     tokens, heads, _ = query.shape
     value_dim = d_out.shape[2]
 
-    def sparse_attention_weights(query, kv, selection, d_out, lse, delta, first, weights, *scratch):  # type: ignore
+    def sparse_attention_weights(
+        query: Ref,
+        kv: Ref,
+        selection: TiledSelection,
+        d_out: Ref,
+        lse: Ref,
+        delta: Ref,
+        first: Ref,
+        weights: Ref,
+        *scratch: Ref,
+    ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         local, group = block_coordinates(num_tokens, heads // TILE)
         token, group = first[0] + local, pl.ds(group * TILE, TILE)
@@ -94,9 +104,7 @@ def attention_weights(
     barriers = functools.partial(plgpu.Barrier, num_barriers=_STAGES)
     return plgpu.kernel(
         sparse_attention_weights,
-        out_type=jax.ShapeDtypeStruct(
-            (num_tokens, steps, 2, heads, TILE), query.dtype
-        ),
+        out_type=jax.ShapeDtypeStruct((num_tokens, steps, 2, heads, TILE), query.dtype),
         scratch_types=_Shared(
             values=operand_buffer((_STAGES, TILE, value_dim), query.dtype),
             rest=operand_buffer((_STAGES, TILE, TILE), query.dtype),
@@ -128,7 +136,9 @@ def _probabilities(query: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale:
     has_rest = query.shape[1] > value_dim
     plgpu.copy_gmem_to_smem(query.at[:, pl.ds(0, value_dim)], shared.values.at[0], shared.query_in)
     if has_rest:
-        plgpu.copy_gmem_to_smem(query.at[:, pl.ds(value_dim, TILE)], shared.query_rest, shared.query_in)
+        plgpu.copy_gmem_to_smem(
+            query.at[:, pl.ds(value_dim, TILE)], shared.query_rest, shared.query_in
+        )
     log2_sum = load_small(lse, PER_ROW) * LOG2_E
     plgpu.barrier_wait(shared.query_in)
     held = plgpu.load(shared.values.at[0], layout=MATRIX)

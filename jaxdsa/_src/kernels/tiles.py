@@ -62,7 +62,7 @@ def transposed(ref: Ref) -> Ref:
 
 
 def sum_of_products(pairs: Sequence[tuple[Any, Ref]], plus: jax.Array | None = None) -> jax.Array:
-    """`plus + sum(a @ b)` in float32. Each `b` is in shared memory, each `a` there or in registers."""
+    """`plus + sum(a @ b)` in float32, from shared memory; an `a` may be in registers."""
 
     def accumulate(accumulator: Ref) -> jax.Array | None:
         for a, b in pairs:

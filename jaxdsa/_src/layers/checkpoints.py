@@ -63,7 +63,8 @@ def load_layer(
             raise ValueError(f"No *.safetensors file in {folder} holds {name}.")
         if tensors[name].shape != wanted.shape[::-1]:
             raise ValueError(
-                f"{name} has shape {tensors[name].shape}, but config.json implies {wanted.shape[::-1]}."
+                f"{name} has shape {tensors[name].shape}, but "
+                f"config.json implies {wanted.shape[::-1]}."
             )
         return jnp.asarray(tensors[name].T, wanted.dtype)
 
@@ -95,6 +96,8 @@ def _read_tensors(folder: pathlib.Path, prefix: str) -> dict[str, np.ndarray]:
                 if (stored := file.get_slice(name).get_dtype()) not in _STORED_TYPES:
                     raise ValueError(f"{path}: {name} is stored as {stored}. Dequantise it first.")
                 if name in tensors:
-                    raise ValueError(f"{name} is in two files in {folder}. Keep one checkpoint there.")
+                    raise ValueError(
+                        f"{name} is in two files in {folder}. Keep one checkpoint there."
+                    )
                 tensors[name] = file.get_tensor(name)
     return tensors

@@ -23,7 +23,7 @@ from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
 from jaxdsa._src.sequence.selection import Selection
 from jaxdsa._src.sequence.varying import varying_like
 
-Stage = Literal["sparse", "warmup", "frozen"]
+Stage = Literal["sparse", "warmup", "frozen", "dense"]
 
 _NORM_EPSILON = 1e-6  # In both models, whatever their `rms_norm_eps`.
 _SPLIT_BY_HEAD = {"q_b_proj": "_ H", "kv_b_proj": "_ H", "o_proj": "H"}
@@ -73,6 +73,7 @@ class DeepSeekSparseAttention(nnx.Module):
       stage: An attribute that you may change. `"sparse"` attends to the selection, with the sparse
         loss. `"warmup"` attends to all visible keys, with the dense loss, and only the indexer's
         parameters get gradients. `"frozen"` attends to the selection and computes no loss.
+        `"dense"` is plain causal attention, and leaves the indexer out.
       kernel_metadata: For each projection that you name (`"q_b_proj"`, `"indexer.wk"`, ...), the
         `kernel_metadata` of its `nnx.Linear`, such as `{"out_sharding": (None, "model")}`.
       rngs: For the initial weights.
@@ -131,7 +132,8 @@ class DeepSeekSparseAttention(nnx.Module):
           x: [B, T, hidden].
           segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
           positions: [B, T], for the rotation alone. By default they restart with each document.
-          indices: [B, T, K]. Used as they are, in place of the layer's own selection.
+          indices: [B, T, K]. Used as they are, in place of the layer's own selection. The two dense
+            stages still attend to every key.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         check_choice("stage", self.stage, get_args(Stage))
@@ -144,7 +146,7 @@ class DeepSeekSparseAttention(nnx.Module):
         if indices is not None:
             shapes.check("indices", indices, "B T K", "integer")
             indices = as_indices(indices)
-        elif self.indexer is None and self.stage != "warmup":
+        elif self.indexer is None and self.stage in ("sparse", "frozen"):
             raise ValueError(
                 "This layer has no indexer. Pass indices=aux.indices from the nearest earlier "
                 "layer that has one."
@@ -169,14 +171,18 @@ class DeepSeekSparseAttention(nnx.Module):
             plan=self._plan(dtype, selects=indices is None),
         )
 
+    @property
+    def _uses_indexer(self) -> bool:
+        return self.indexer is not None and self.stage != "dense"
+
     def _plan(self, dtype: Any, *, selects: bool) -> _Plan:
         config, wanted = self.config, self.implementation
         dim, scale = config.kv_lora_rank + config.qk_rope_head_dim, config.softmax_scale
         topk = loss = None
-        if self.indexer is not None and selects:
+        if self._uses_indexer and selects:
             sizes = config.index_head_dim, config.index_topk
             topk = topk_options(dtype, *sizes, config.index_fp8, wanted)
-        if self.indexer is not None and self.stage != "frozen":
+        if self._uses_indexer and self.stage != "frozen":
             loss = loss_options((dtype, dtype), dim, config.index_head_dim, scale, wanted)
         return _Plan(attention_options(dtype, dim, config.kv_lora_rank, scale, wanted), topk, loss)
 
@@ -199,13 +205,15 @@ class DeepSeekSparseAttention(nnx.Module):
         query_latent = self.q_a_layernorm(self.q_a_proj(x))
         query, kv = self._absorbed_query(query_latent, key_map, angles), self._keys(x, angles)
 
-        indexer = None if self.indexer is None else self.indexer(x, query_latent, angles)
+        indexer = (
+            self.indexer(x, query_latent, angles) if self.indexer and self._uses_indexer else None
+        )
         if indexer is not None and plan.topk is not None:
             indices = select_rows(shards, *indexer, visible, options=plan.topk)
         elif indices is not None:
             indices = jnp.where(real, indices, -1)
         dense = Selection(ranges=(visible,), longest_ranges=(shards.layout.length,))
-        attended = dense if self.stage == "warmup" else Selection(indices)
+        attended = dense if self.stage in ("warmup", "dense") else Selection(indices)
         out, lse = attend(shards, query, kv, attended, options=plan.attention)
         values = jnp.einsum("bthc,chv->bthv", out, value_map)
         y = lax.psum(self.o_proj(lax.collapse(values, 2)), shards.head_axes)
@@ -221,12 +229,15 @@ class DeepSeekSparseAttention(nnx.Module):
         return y, AttentionAux(indices, loss, captured)
 
     def _head_maps(self, shards: Shards, dtype: Any) -> list[jax.Array]:
-        """From the latent to this rank's heads' keys, and to their values: [latent, head, width]."""
+        """From the latent to this rank's keys, and to its values: [latent, head, width]."""
         config = self.config
         width = config.qk_nope_head_dim + config.v_head_dim
         maps = self.kv_b_proj.kernel[...].astype(dtype)
         parts = lax.psum(1, shards.head_axes)
-        if config.num_attention_heads % parts or maps.shape[1] * parts != config.num_attention_heads * width:
+        if (
+            config.num_attention_heads % parts
+            or maps.shape[1] * parts != config.num_attention_heads * width
+        ):
             raise ValueError(
                 f"The {config.num_attention_heads} heads must be split evenly over the {parts} "
                 f"devices of {shards.head_axes}. Inside your own shard_map, split the outputs of "
@@ -234,7 +245,9 @@ class DeepSeekSparseAttention(nnx.Module):
             )
         return jnp.split(maps.reshape(len(maps), -1, width), [config.qk_nope_head_dim], axis=-1)
 
-    def _absorbed_query(self, latent: jax.Array, key_map: jax.Array, angles: jax.Array) -> jax.Array:
+    def _absorbed_query(
+        self, latent: jax.Array, key_map: jax.Array, angles: jax.Array
+    ) -> jax.Array:
         _, heads, plain_width = key_map.shape
         query = self.q_b_proj(latent).reshape(*latent.shape[:2], heads, -1)
         plain, rotary = jnp.split(query, [plain_width], axis=-1)

@@ -82,7 +82,9 @@ def window_width(selection: Selection) -> int:
     return max(listed, min(sum(selection.longest_ranges), _RANGE_WINDOW))
 
 
-def fold_windows(visit: Callable[[State, Window], State], state: State, selection: Selection) -> State:
+def fold_windows(
+    visit: Callable[[State, Window], State], state: State, selection: Selection
+) -> State:
     """Visits a block's keys window by window, only as far as its busiest query needs."""
     indices, width = selection.indices, window_width(selection)
     if indices is not None and not selection.ranges and width == indices.shape[1]:

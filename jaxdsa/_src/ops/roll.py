@@ -67,4 +67,6 @@ def _roll(shards: Shards, tree: Any, segment_ids: jax.Array, fills: Any, *, shif
         return jnp.where(inside & (take_rows(document, source) == own), source, -1)
 
     fetched = fetch_rows(tree, shards, wanted_by, abs(shift))
-    return jax.tree.map(functools.partial(where_tokens, wanted_by(shards.rank) >= 0), fetched, fills)
+    return jax.tree.map(
+        functools.partial(where_tokens, wanted_by(shards.rank) >= 0), fetched, fills
+    )

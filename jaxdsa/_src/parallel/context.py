@@ -74,7 +74,9 @@ def run_sharded(
     batch, tokens = jax.tree.leaves(arguments)[0].shape[:2]
     mesh = jax.sharding.get_abstract_mesh()
     axes = _mesh_axes(cp, arguments, patterns)
-    unbound = {letter: tuple(a for a in names if not _is_bound(a)) for letter, names in axes.items()}
+    unbound = {
+        letter: tuple(a for a in names if not _is_bound(a)) for letter, names in axes.items()
+    }
     if missing := [axis for names in unbound.values() for axis in names if axis not in mesh.shape]:
         raise ValueError(
             f"The mesh has no axis {missing[0]!r}; its axes are {mesh.axis_names}. Call this under "

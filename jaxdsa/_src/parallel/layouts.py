@@ -190,7 +190,11 @@ def check_token_array(name: str, x: Any) -> None:
 
 
 def _reorder(
-    tree: Tree, order: Callable[[Layout, Any], Array], name: str, num_shards: int, offsets: Array | None
+    tree: Tree,
+    order: Callable[[Layout, Any], Array],
+    name: str,
+    num_shards: int,
+    offsets: Array | None,
 ) -> Tree:
     def reorder(x: Array) -> Array:
         check_token_array("tree", x)

@@ -84,18 +84,29 @@ class Shards:
         def part(hop: Any) -> jax.Array:
             return take_rows(whole, self.layout.rows(self._owner(hop + 1)))
 
-        return lax.fori_loop(1, self.count, lambda hop, sums: self.pass_on(sums) + part(hop), part(0))
+        return lax.fori_loop(
+            1, self.count, lambda hop, sums: self.pass_on(sums) + part(hop), part(0)
+        )
 
     def circulate(
-        self, visit: Callable[[State, Any, jax.Array], State], state: State, shard: Any
+        self,
+        visit: Callable[[State, Any, jax.Array], State],
+        state: State,
+        shard: Any,
+        unroll: int = 1,
     ) -> State:
         """Folds `visit(state, shard, owner)` over all ranks' shards, holding two at a time."""
         return self.circulate_with_sums(
-            lambda *arguments: (visit(*arguments), None), state, shard, None
+            lambda *arguments: (visit(*arguments), None), state, shard, None, unroll
         )[0]
 
     def circulate_with_sums(
-        self, visit: Callable[[State, Any, jax.Array], tuple[State, Any]], state: State, shard: Any, zeros: Any
+        self,
+        visit: Callable[[State, Any, jax.Array], tuple[State, Any]],
+        state: State,
+        shard: Any,
+        zeros: Any,
+        unroll: int = 1,
     ) -> tuple[State, Any]:
         """As `circulate`, where a visit also gives a term of a sum that belongs to the owner."""
 
@@ -107,7 +118,7 @@ class Shards:
             return state, following, jax.tree.map(jnp.add, sums, term)
 
         shard, zeros = varying_like(shard, self.rank), varying_like(zeros, self.rank)
-        state, _, sums = lax.fori_loop(0, self.count, hop, (state, shard, zeros))
+        state, _, sums = lax.fori_loop(0, self.count, hop, (state, shard, zeros), unroll=unroll)
         return state, self.pass_on(sums)
 
     def pass_on(self, tree: Any, distance: int = 1) -> Any:

@@ -1,7 +1,7 @@
 """Sparse attention and its indexer as their formulas, with ordinary autodiff.
 
-These hold whole `[T, K, D]` and `[T, S]` arrays, so they suit small inputs. They compute in float32,
-or in float64 if given it, and share no code with the fast paths.
+These hold whole `[T, K, D]` and `[T, S]` arrays, so they suit small inputs. They compute in
+float32, or in float64 if given it, and share no code with the fast paths.
 """
 
 import functools
@@ -52,7 +52,9 @@ def indexer_topk(
     chosen = jnp.where(jnp.take_along_axis(visible, best_first, axis=-1), best_first, rows)
     chosen = jnp.sort(chosen, axis=-1)
     padding = (0, 0), (0, 0), (0, max(topk - rows, 0))
-    return jnp.pad(jnp.where(chosen < rows, chosen, -1), padding, constant_values=-1).astype("int32")
+    return jnp.pad(jnp.where(chosen < rows, chosen, -1), padding, constant_values=-1).astype(
+        "int32"
+    )
 
 
 def indexer_loss(
@@ -88,7 +90,9 @@ def indexer_loss(
         jnp.where(real, index_weights, 0),
     )
     log_guess = _log_softmax(jnp.where(valid, scores, -jnp.inf))[0]
-    return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(-1)
+    return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(
+        -1
+    )
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -126,4 +130,6 @@ def _visible(
         return sees
     ends_group = (ids != 0) & (sees.sum(axis=-1) % ratio == 0)
     row_ending_here = jnp.where(ends_group, jnp.cumsum(ends_group, axis=1) - 1, -1)
-    return _einsum("btu,bus->bts", sees.astype("float32"), jax.nn.one_hot(row_ending_here, rows)) > 0
+    return (
+        _einsum("btu,bus->bts", sees.astype("float32"), jax.nn.one_hot(row_ending_here, rows)) > 0
+    )

@@ -30,7 +30,9 @@ class Shapes:
         if len(shape) != len(letters) or 0 in shape:
             raise ValueError(f"{name} must have shape {wanted}, with no empty axis; got {shape}.")
         if not jnp.issubdtype(array.dtype, _KINDS[kind]):
-            raise ValueError(f"{name} must have some {kind} type, got {array.dtype}. Cast it first.")
+            raise ValueError(
+                f"{name} must have some {kind} type, got {array.dtype}. Cast it first."
+            )
         for letter, size in zip(letters, shape, strict=True):
             known, source = self._seen.setdefault(letter, (size, f"{name} has shape {shape}"))
             if size != known:
@@ -62,7 +64,9 @@ def check_positive(name: str, value: Any) -> float:
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+    if not any(
+        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+    ):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 

@@ -33,7 +33,7 @@ def coordinates_of(segment_ids: jax.Array) -> Coordinates:
 def visible_rows(segment_ids: jax.Array, compress_ratio: int = 1) -> tuple[jax.Array, jax.Array]:
     """Each token sees the key rows `[start, stop)`; padding sees none.
 
-    A key row stands for `compress_ratio` tokens of one document, and is seen from its last token on.
+    A key row stands for `compress_ratio` tokens of one document, and is seen from the last on.
     """
     document, position = coordinates_of(segment_ids)
     real = document >= 0

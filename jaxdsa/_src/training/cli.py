@@ -35,26 +35,37 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         type=pathlib.Path,
         metavar="FILE",
-        help='UTF-8 text, or JSON Lines (.jsonl) with a "text" field; default: Python\'s documentation',
+        help='UTF-8 text, or JSON Lines (.jsonl) with a "text" field; default: the Python docs',
     )
 
-    def number(group: argparse._ActionsContainer, name: str, low: int, default: int | None, text: str) -> None:
+    def number(
+        group: argparse._ActionsContainer, name: str, low: int, default: int | None, text: str
+    ) -> None:
         group.add_argument(name, type=_at_least(low), default=default, metavar="N", help=text)
 
-    train.add_argument("--preset", choices=PRESETS, help="default: small on a Hopper GPU, else tiny")
+    train.add_argument(
+        "--preset", choices=PRESETS, help="default: small on a Hopper GPU, else tiny"
+    )
     number(train, "--steps", 1, None, "steps of the sparse stage; default: the preset's")
     number(train, "--warmup-steps", 0, 0, "steps before those, in which only the indexers learn")
+    number(train, "--dense-steps", 0, 0, "steps before both, with dense attention and no indexers")
     number(train, "--seq-len", 2, None, "tokens in a row; default: the preset's")
-    number(train, "--batch-size", 1, None, "rows in a step, over all devices; default: the preset's")
+    number(
+        train, "--batch-size", 1, None, "rows in a step, over all devices; default: the preset's"
+    )
     number(train, "--mtp-depth", 0, 0, "further tokens to predict")
     number(train, "--seed", 0, 0, "for the weights and the order of the text")
     train.add_argument(
-        "--implementation", choices=get_args(Implementation), help="default: the kernels where they run"
+        "--implementation",
+        choices=get_args(Implementation),
+        help="default: the kernels where they run",
     )
 
     mesh = train.add_argument_group("several devices")
     number(mesh, "--cp", 1, 1, "devices that share each row; on a CPU they are simulated")
-    number(mesh, "--dp", 1, None, "groups of those; default: 1, or all devices of several processes")
+    number(
+        mesh, "--dp", 1, None, "groups of those; default: 1, or all devices of several processes"
+    )
     mesh.add_argument("--layout", choices=get_args(LayoutName), default="zigzag")
     mesh.add_argument("--exchange", choices=get_args(Exchange), default="ring")
 
@@ -62,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     cluster.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     number(cluster, "--num-processes", 1, None, "how many processes take part")
     number(cluster, "--process-id", 0, None, "this one's number, from 0")
-    cluster.add_argument("--local-device-ids", type=device_ids, metavar="0,1,...", help="this one's GPUs")
+    cluster.add_argument(
+        "--local-device-ids", type=device_ids, metavar="0,1,...", help="this one's GPUs"
+    )
     return parser
 
 

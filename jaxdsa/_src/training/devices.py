@@ -12,7 +12,9 @@ DATA_AXIS, CONTEXT_AXIS = "data", "context"
 def start_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
     """Must run before anything uses a device."""
     under_srun = "SLURM_STEP_NODELIST" in os.environ
-    processes = options.num_processes or (int(os.environ.get("SLURM_NTASKS", 1)) if under_srun else 1)
+    processes = options.num_processes or (
+        int(os.environ.get("SLURM_NTASKS", 1)) if under_srun else 1
+    )
     given = options.coordinator, options.num_processes, options.process_id
     if not under_srun and len({option is None for option in given}) > 1:
         raise ValueError("--coordinator, --num-processes and --process-id go together.")

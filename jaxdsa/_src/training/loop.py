@@ -52,13 +52,15 @@ def train(
             if number % _STEPS_BETWEEN_READINGS and number < steps - 1:
                 continue
             values = _values(means)
-            if not math.isfinite(values["loss"] + values["indexer"]):
+            if not math.isfinite(sum(values.values())):
                 raise FloatingPointError(f"The loss is not finite at step {number}.")
             shown = {name: f"{value:.3f}" for name, value in values.items() if name != "random"}
             if number == 0:
                 started = time.perf_counter()  # After the compilation.
             else:
-                shown["tokens/s"] = f"{number * batch.tokens.size / (time.perf_counter() - started):,.0f}"
+                shown["tokens/s"] = (
+                    f"{number * batch.tokens.size / (time.perf_counter() - started):,.0f}"
+                )
             bar.set_postfix(shown, refresh=False)
     nnx.update(model, parameters)
 

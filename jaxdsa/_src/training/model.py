@@ -57,7 +57,9 @@ class FurtherToken(nnx.Module):
         self.join = nnx.Linear(2 * width, width, use_bias=False, dtype=dtype, rngs=rngs)
         self.block = block
 
-    def __call__(self, x: jax.Array, token: jax.Array, **packing: Any) -> tuple[jax.Array, AttentionAux]:
+    def __call__(
+        self, x: jax.Array, token: jax.Array, **packing: Any
+    ) -> tuple[jax.Array, AttentionAux]:
         both = jnp.concatenate([self.state_norm(x), self.token_norm(token)], axis=-1)
         return self.block(self.join(both), **packing)
 
@@ -76,7 +78,9 @@ class LanguageModel(nnx.Module):
         width, common = preset.attention.hidden_size, {"dtype": dtype, "rngs": rngs}
         block = functools.partial(Block, preset, cp=cp, implementation=implementation, **common)
         self.cp, self.topk = cp, preset.attention.index_topk
-        self.embed = nnx.Embed(VOCABULARY, width, embedding_init=nnx.initializers.normal(1), rngs=rngs)
+        self.embed = nnx.Embed(
+            VOCABULARY, width, embedding_init=nnx.initializers.normal(1), rngs=rngs
+        )
         self.blocks = nnx.List(block() for _ in range(preset.layers))
         self.norm = nnx.RMSNorm(width, **common)
         self.head = nnx.Linear(width, VOCABULARY, kernel_init=nnx.initializers.zeros, **common)
@@ -102,6 +106,8 @@ class LanguageModel(nnx.Module):
             objective += _MTP_WEIGHT / len(self.further) * means[f"mtp{depth}"].value
 
         every_layer = jax.tree.map(lambda *layers: sum(layers) / len(layers), *auxes)
+        if every_layer.indexer_loss is None:
+            return objective, means
         means["indexer"] = Mean.of(every_layer.indexer_loss, real)
         indexer_objective = len(auxes) * means["indexer"].value
         if every_layer.captured is None:

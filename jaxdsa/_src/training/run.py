@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +34,10 @@ def run_training(options: argparse.Namespace) -> None:
 
     @jax.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
     def new_model() -> LanguageModel:
-        settings = {"dtype": dtype, "cp": cp, "implementation": implementation}
-        return LanguageModel(preset, mtp_depth=options.mtp_depth, rngs=nnx.Rngs(options.seed), **settings)
+        settings: dict[str, Any] = {"dtype": dtype, "cp": cp, "implementation": implementation}
+        return LanguageModel(
+            preset, mtp_depth=options.mtp_depth, rngs=nnx.Rngs(options.seed), **settings
+        )
 
     def report_selection(when: str) -> None:
         means = evaluate(model, "warmup", batcher.once(corpus.held_out))
@@ -48,10 +51,12 @@ def run_training(options: argparse.Namespace) -> None:
         size = sum(parameter.size for parameter in jax.tree.leaves(model))
         source = "" if options.files else " of Python's documentation"
         say(f"text: {len(documents):,} documents{source}, {sum(map(len, documents)):,} bytes")
-        say(f"model: {name}, {size:,} parameters, {batcher.rows} rows of {batcher.length} tokens a step")
-        say(f"devices: {mesh.size} x {device.device_kind}, cp {options.cp} ({cp.layout}, {cp.exchange})")
+        say(f"model: {name}, {size:,} parameters, batch {batcher.rows} x {batcher.length}")
+        say(f"devices: {mesh.size} x {device.device_kind}, {cp.layout}, {cp.exchange}")
         say(f"implementation: {implementation}, {dtype}")
         batches = batcher.shuffled_forever(corpus.training, options.seed)
+        if options.dense_steps:
+            train(model, "dense", batches, options.dense_steps, preset.learning_rate)
         if options.warmup_steps:
             report_selection("before the warm-up")
             train(model, "warmup", batches, options.warmup_steps, preset.learning_rate)
@@ -63,7 +68,9 @@ def run_training(options: argparse.Namespace) -> None:
     for depth in range(1, options.mtp_depth + 1):
         say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
     say(f"byte entropy: {corpus.byte_entropy():.4f} nats")
-    say(f"held-out loss: {means['loss']:.4f} nats ({means['loss'] / math.log(2):.3f} bits) per byte")
+    say(
+        f"held-out loss: {means['loss']:.4f} nats ({means['loss'] / math.log(2):.3f} bits) per byte"
+    )
 
 
 def _batcher(options: argparse.Namespace, preset: Preset, mesh: jax.sharding.Mesh) -> Batcher:
@@ -73,7 +80,9 @@ def _batcher(options: argparse.Namespace, preset: Preset, mesh: jax.sharding.Mes
         size = given or default
         fitting = size + -size % multiple
         if given and fitting != given:
-            raise ValueError(f"{option} must be a multiple of {multiple} for {reason}; try {fitting}.")
+            raise ValueError(
+                f"{option} must be a multiple of {multiple} for {reason}; try {fitting}."
+            )
         return fitting
 
     multiple, replicas = length_multiple(options.layout, options.cp), mesh.shape[DATA_AXIS]

@@ -14,7 +14,9 @@ def read_documents(paths: Sequence[pathlib.Path]) -> list[bytes]:
     for path in paths:
         text = _read_text(path)
         is_json = path.suffix.lower() in _JSON_LINES
-        found = [text for text in (_records(path, text) if is_json else [text.strip().encode()]) if text]
+        found = [
+            text for text in (_records(path, text) if is_json else [text.strip().encode()]) if text
+        ]
         if not found:
             raise ValueError(f"{path}: the file holds no text.")
         documents += found

@@ -20,6 +20,8 @@ from jaxdsa._src.sequence.selection import Selection
 from jaxdsa._src.sequence.varying import varying_like
 
 WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a Hopper block's shared memory and registers.
+# Streaming's float32 sums are as large as the queries. Unrolled hops add to them in one pass.
+_HOPS_PER_PASS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ def _forward(
         def visit(so_far: Partial, kv: jax.Array, owner: jax.Array) -> Partial:
             return so_far.merge(Partial(*run(kv, by_owner.held_by(owner), no_sinks)))
 
-        whole = shards.circulate(visit, Partial.empty(query, options.value_dim), kv)
+        whole = shards.circulate(visit, Partial.empty(query, options.value_dim), kv, _HOPS_PER_PASS)
         out, lse = whole.with_sinks(sinks[:, None]).astype(query.dtype), whole.lse
     else:
         out, lse = run(shards.collect(kv), selection, sinks)
@@ -100,17 +102,21 @@ def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tup
     d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
 
     def run(kv: jax.Array, selection: Selection) -> tuple[jax.Array, jax.Array]:
-        return options.backend.backward(query, kv, selection, d_out, lse, delta, scale=options.scale)
+        return options.backend.backward(
+            query, kv, selection, d_out, lse, delta, scale=options.scale
+        )
 
     if shards.streams:
         by_owner = SelectionByOwner(selection, shards)
 
-        def visit(so_far: jax.Array, kv: jax.Array, owner: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def visit(
+            so_far: jax.Array, kv: jax.Array, owner: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
             d_query, d_kv = run(kv, by_owner.held_by(owner))
             return so_far + d_query.astype(wide), d_kv
 
         d_query, d_kv = shards.circulate_with_sums(
-            visit, jnp.zeros_like(query, wide), kv, jnp.zeros_like(kv, wide)
+            visit, jnp.zeros_like(query, wide), kv, jnp.zeros_like(kv, wide), _HOPS_PER_PASS
         )
     else:
         d_query, d_kv = run(shards.collect(kv), selection)

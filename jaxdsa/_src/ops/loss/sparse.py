@@ -59,7 +59,9 @@ def _backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[
     d_scores = score_cotangents(slopes, d_loss)
 
     def gradients(key: jax.Array, selection: Selection) -> tuple[jax.Array, ...]:
-        return options.backend.index_gradients(indexer.query, key, selection, indexer.weights, d_scores)
+        return options.backend.index_gradients(
+            indexer.query, key, selection, indexer.weights, d_scores
+        )
 
     if shards.streams:
         by_owner = SelectionByOwner(selection, shards)

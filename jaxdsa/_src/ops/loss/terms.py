@@ -28,7 +28,11 @@ class LossOptions:
 
 
 def loss_options(
-    dtypes: tuple[Any, Any], dim: int, index_dim: int, scale: float, implementation: Implementation | None
+    dtypes: tuple[Any, Any],
+    dim: int,
+    index_dim: int,
+    scale: float,
+    implementation: Implementation | None,
 ) -> LossOptions:
     limits = {"key_width": (dim, WIDEST_KEY), "index_width": (index_dim, WIDEST_INDEX_KEY)}
     widest = max(dtypes, key=lambda dtype: jnp.dtype(dtype).itemsize)
@@ -62,7 +66,9 @@ def log_terms(
     backend, indices = options.backend, jnp.asarray(selection.indices)
     valid = (indices >= 0) & (indices < teacher.kv.shape[1])
     query, kv, listed, lse = varying_like((teacher.query, teacher.kv, selection, teacher.lse))
-    target = jnp.where(valid, backend.log_targets(query, kv, listed, lse, scale=options.scale), -jnp.inf)
+    target = jnp.where(
+        valid, backend.log_targets(query, kv, listed, lse, scale=options.scale), -jnp.inf
+    )
     if head_axes:
         top = lax.pmax(target, head_axes)
         target = top + jnp.log(lax.psum(share(target, top), head_axes))

@@ -14,7 +14,7 @@ def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     The Hadamard rotation keeps every dot product. Its size is the width's next power of two.
     """
-    hadamard = np.ones((1, 1))
+    hadamard: np.ndarray = np.ones((1, 1))
     while len(hadamard) < x.shape[-1]:
         hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
     rotated = product("...e,ef->...f", x, jnp.asarray(hadamard[: x.shape[-1]], x.dtype))
