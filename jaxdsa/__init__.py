@@ -10,12 +10,14 @@ from jaxdsa._src.parallel.layouts import from_layout, to_layout
 from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
 from jaxdsa._src.sequence.checks import checking_mode
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
+from jaxdsa._src.sequence.rope import InverseRope
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ContextParallel",
     "Coordinates",
+    "InverseRope",
     "causal_mask",
     "checking_mode",
     "from_layout",

@@ -1,5 +1,6 @@
 """Inputs, comparisons and meshes that many tests share."""
 
+import contextlib
 import functools
 import pathlib
 from typing import Any, NamedTuple
@@ -109,6 +110,14 @@ def attention_case(path, tokens, heads, slots, widths=(24, 16), rows=37, batch=1
     return inputs, indices, cotangent, {"scale": dim**-0.5, "value_dim": value_dim}
 
 
+def with_rotation(options, indices, pairs):
+    """Positions reach 1,000,003, where a float32 angle is rounded by hundredths of a radian."""
+    positions = np.random.default_rng(9).integers(0, 5000, indices.shape[:2], np.int32)
+    positions[:, 0] = 1_000_003
+    frequencies = np.float32(10_000 ** -np.linspace(0, 1, pairs))
+    return options | {"inverse_rope": jaxdsa.InverseRope(positions, frequencies)}
+
+
 def attention(module, **options):
     return with_gradients(
         lambda query, kv, sinks, indices: module.sparse_mla(
@@ -190,29 +199,32 @@ def as_if_on(kind="NVIDIA H100 80GB HBM3", **sizes):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def on_ranks(function, cp, ranks, offsets=None):
-    """`function(*token_arrays, cp=, document_offsets=)` under `cp`, from and to original order.
+def across_ranks(function, cp, ranks, offsets=None):
+    """`function(*token_arrays)` on stored shards, from and to original order.
 
-    The ranks are CPU devices, or on a GPU a `vmap` axis.
+    The ranks are the devices of `ranks_available`, or on a GPU a `vmap` axis.
     """
     layout = {"num_shards": ranks, "layout": cp.layout, "document_offsets": offsets}
-    bound = functools.partial(function, cp=cp, document_offsets=offsets)
 
     def as_vmap_axis(*arrays):
         split = jax.tree.map(lambda x: x.reshape(len(x), ranks, -1, *x.shape[2:]), arrays)
-        results = jax.vmap(bound, 1, 1, axis_name=cp.axis_name)(*split)
+        results = jax.vmap(function, 1, 1, axis_name=cp.axis_name)(*split)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
 
-    def run(*arrays):
-        stored = jaxdsa.to_layout(arrays, **layout)
-        if jax.default_backend() == "gpu":
-            results = jax.jit(as_vmap_axis)(*stored)
-        else:
-            with jax.set_mesh(cpu_mesh(**{cp.axis_name: ranks})):
-                results = jax.jit(bound)(*stored)
-        return jaxdsa.from_layout(jax.device_get(results), **layout)
+    run = as_vmap_axis if jax.default_backend() == "gpu" else function
+    return lambda *arrays: jaxdsa.from_layout(run(*jaxdsa.to_layout(arrays, **layout)), **layout)
 
-    return run
+
+def ranks_available(ranks):
+    on_gpu = jax.default_backend() == "gpu"
+    return contextlib.nullcontext() if on_gpu else jax.set_mesh(cpu_mesh(cp=ranks))
+
+
+def on_ranks(function, cp, ranks, offsets, *arrays):
+    """Runs `function(*arrays, cp=, document_offsets=)` with `across_ranks`."""
+    bound = functools.partial(function, cp=cp, document_offsets=offsets)
+    with ranks_available(ranks):
+        return jax.device_get(jax.jit(across_ranks(bound, cp, ranks, offsets))(*arrays))
 
 
 def primitives(jaxpr):

@@ -24,6 +24,7 @@ from tests.support import (
     loss_case,
     normal,
     segments,
+    with_rotation,
 )
 
 pytestmark = pytest.mark.interpreted
@@ -62,6 +63,13 @@ def test_attention(path, heads, slots, widths):
     check_attention(path, inputs, indices, cotangent, options)
 
 
+@pytest.mark.parametrize(("heads", "widths", "pairs"), [(2, (512, 512), 32), (96, (300, 270), 60)])
+def test_attention_with_inverse_rope(heads, widths, pairs):
+    inputs, indices, cotangent, options = attention_case(KERNELS, 3, heads, 70, widths)
+    indices[0, 1], indices[0, 2, 5:] = -1, -1
+    check_attention(KERNELS, inputs, indices, cotangent, with_rotation(options, indices, pairs))
+
+
 def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
     from jaxdsa._src.kernels import sparse_attention
 
@@ -76,12 +84,12 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
     selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
 
     def both_passes(backend):
-        out, lse = backend.forward(query, jnp.asarray(kv), selection, normal(2, 2, 2), **options)
+        out, lse = backend.forward(query, jnp.asarray(kv), selection, normal(2, 2, 2), None, **options)
         return (
             out,
             lse,
             backend.backward(
-                query, jnp.asarray(kv), selection, d_out, lse, delta, scale=options["scale"]
+                query, jnp.asarray(kv), selection, d_out, lse, delta, None, scale=options["scale"]
             ),
         )
 

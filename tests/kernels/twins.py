@@ -41,3 +41,7 @@ def running_sum(warp_sums, run):
 def store_at(target, places, values):
     values = lax.bitcast_convert_type(values, target.dtype)
     target[...] = target[...].at[places].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def swap_pairs(matrix):
+    return matrix.reshape(-1, 2)[:, ::-1].reshape(matrix.shape)

@@ -5,7 +5,8 @@ import dataclasses
 import jax
 from flax import nnx
 
-from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig, Yarn
+from jaxdsa.nnx import CompressedSparseAttention, CompressedSparseAttentionConfig, DeepSeekSparseAttention, DeepSeekSparseAttentionConfig, Yarn
+from tests.support import normal
 
 CONFIG = DeepSeekSparseAttentionConfig(
     hidden_size=20,
@@ -27,17 +28,46 @@ def small_layer(seed=0, *, changes=None, **options):
     return DeepSeekSparseAttention(config, rngs=nnx.Rngs(seed), **options)
 
 
+V4_TYPES = {
+    "window": "sliding_attention",
+    "sparse": "compressed_sparse_attention",
+    "heavy": "heavily_compressed_attention",
+}
+V4_CONFIG = CompressedSparseAttentionConfig(
+    layer_type=V4_TYPES["sparse"],
+    hidden_size=20,
+    num_attention_heads=6,
+    q_lora_rank=12,
+    head_dim=14,
+    qk_rope_head_dim=4,
+    o_groups=2,
+    o_lora_rank=5,
+    sliding_window=8,
+    index_n_heads=3,
+    index_head_dim=10,
+    index_topk=3,
+    yarn=Yarn(factor=4, original_length=16),
+)
+
+
+def small_v4(kind, *, changes=None, **options):
+    config = dataclasses.replace(V4_CONFIG, layer_type=V4_TYPES[kind], **changes or {})
+    layer = CompressedSparseAttention(config, rngs=nnx.Rngs(0), **options)
+    # Sinks and biases start at zero, which would hide a misplaced one.
+    return jax.tree.map(lambda x: x + 0.2 * normal(0, *x.shape, dtype=x.dtype), layer)
+
+
 def by_name(layer):
     return {
         ".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))
     }
 
 
-def results_and_gradients(layer, x, cotangent, segment_ids=None, **arguments):
+def results_and_gradients(layer, x, cotangent, segment_ids=None, wrap=lambda f: f, **arguments):
     """Output, aux, and the gradients of input and parameters for both objectives at once."""
 
     def objective(layer, x):
-        y, aux = layer(x, segment_ids=segment_ids, **arguments)
+        y, aux = wrap(lambda x, ids: layer(x, segment_ids=ids, **arguments))(x, segment_ids)
         loss = 0 if aux.indexer_loss is None else aux.indexer_loss.sum()
         return (y * cotangent).sum() + loss, (y, aux)
 

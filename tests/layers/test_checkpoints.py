@@ -1,4 +1,5 @@
 import json
+import re
 
 import chex
 import jax.numpy as jnp
@@ -105,3 +106,33 @@ def test_a_cut_file_is_named(tmp_path, name):
     file.write_bytes(file.read_bytes()[:200])
     with pytest.raises(ValueError, match=name):
         load_layer(tmp_path)
+
+
+@pytest.mark.parametrize(("case", "ratio"), [("v4_window", 0), ("v4_csa", 4), ("v4_hca", 128)])
+def test_v4_under_its_published_names_and_fields(tmp_path, case, ratio):
+    renames = {
+        r"model\.layers\.0\.self_attn": "layers.1.attn",
+        r"compressor\.indexer\.(scorer\.)?(weights_proj|q_b_proj)": r"indexer.\2",
+        r"compressor\.indexer": "indexer.compressor",
+        r"compressor\.kv_norm": "compressor.norm",
+        r"([qo])_([ab])_proj": r"w\1_\2",
+        r"(kv|gate)_proj": r"w\1",
+        **{"q_a_norm": "q_norm", "sinks": "attn_sink", "position_bias": "ape"},
+    }
+
+    def edit(tensors):
+        for pattern, published in renames.items():
+            tensors = {re.sub(pattern, published, name): value for name, value in tensors.items()}
+        return tensors
+
+    scaling = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65_536}
+    absent = dict.fromkeys(["layer_types", "compress_rates", "rope_parameters"])
+    save(tmp_path, case, edit, num_hidden_layers=2, compress_ratios=[0, ratio], rope_scaling=scaling, **absent)
+    got, want = load_layer(tmp_path, 1), load_layer(DATA / case)
+    assert got.config == want.config
+    chex.assert_trees_all_equal(by_name(got), by_name(want))
+
+
+def test_an_unknown_v4_layer_type(tmp_path):
+    with pytest.raises(ValueError, match=r"layer_types must be one of.*'full_attention'"):
+        load_layer(save(tmp_path, "v4_csa", layer_types=["full_attention"]))

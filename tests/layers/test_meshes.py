@@ -90,7 +90,7 @@ def test_inside_the_callers_shard_map():
     cp = ContextParallel("cp", layout="zigzag_per_document", batch_axis="data", head_axis="heads")
     mesh = cpu_mesh(data=2, heads=2, cp=2)
     check(cp, mesh, function=in_own_shard_map(BY_HEAD))
-    with pytest.raises(ValueError, match="split the outputs of q_b_proj"):
+    with pytest.raises(ValueError, match="split these parameters by head: q_b_proj"):
         check(cp, mesh, function=in_own_shard_map({}))
 
 

@@ -2,18 +2,24 @@ import jax
 import numpy as np
 import pytest
 
+from jaxdsa._src.layers.stored_names import stored_names
 from jaxdsa.nnx import load_layer
 from tests.layers.support import by_name
 from tests.support import DATA, assert_close, golden, segments
 
-pytestmark = pytest.mark.parametrize("case", ["v32", "v32_packed", "glm_dsa"])
+SELECTING = ["v32", "v32_packed", "glm_dsa", "v4_csa", "v4_csa_packed"]
+every_case = pytest.mark.parametrize("case", [*SELECTING, "v4_window", "v4_hca", "v4_hca_packed"])
 
 
 def inputs(case):
     """The stored values, their segment ids, and their selections as rows."""
     data = golden(case)
-    ids = segments(*[np.diff(data["cu_seqlens"])] * len(data["input"]))
-    first_row = (np.arange(ids.shape[1]) - data["positions"])[..., None]
+    lengths = np.diff(data["cu_seqlens"])
+    ids = segments(*[lengths] * len(data["input"]))
+    if case not in SELECTING:
+        return data, ids, None
+    rows = lengths // (4 if case.startswith("v4") else 1)
+    first_row = (np.cumsum(rows) - rows)[ids - 1][..., None]
     return data, ids, np.where(data["topk_indices"] >= 0, data["topk_indices"] + first_row, -1)
 
 
@@ -21,9 +27,9 @@ def stored_gradients(data, kind, ours):
     """What is not stored is exactly zero."""
 
     def stored(name):
-        owner, _, leaf = name.rpartition(".")
-        key = f"{kind}/model.layers.0.self_attn.{owner}.{'bias' if leaf == 'bias' else 'weight'}"
-        return data[key].T if key in data else np.zeros(ours[name].shape)
+        key = f"{kind}/" + stored_names(name.split("."), 0, v4="sinks" in ours)[0]
+        value = data.get(key, np.zeros(ours[name].shape))
+        return value.T if key in data and name.endswith("kernel") else value
 
     return {name: stored(name) for name in ours}
 
@@ -41,6 +47,7 @@ def check_output(layer, data, tolerance, **arguments):
     return indices
 
 
+@every_case
 def test_output_selection_and_gradients(case):
     data, ids, rows = inputs(case)
     indices = check_output(load_layer(DATA / case), data, 2e-5, segment_ids=ids)
@@ -48,6 +55,7 @@ def test_output_selection_and_gradients(case):
 
 
 @pytest.mark.gpu
+@every_case
 def test_kernels_with_the_stored_selection(case):
     data, ids, rows = inputs(case)
     layer = load_layer(DATA / case, dtype="float16", implementation="mosaic_gpu")
@@ -58,6 +66,7 @@ def test_kernels_with_the_stored_selection(case):
 
 
 @pytest.mark.parametrize(("stage", "kind"), [("sparse", "loss_sparse"), ("warmup", "loss_dense")])
+@pytest.mark.parametrize("case", SELECTING)
 def test_the_loss_moves_only_the_indexer(case, stage, kind):
     data, ids, _ = inputs(case)
     layer = load_layer(DATA / case)

@@ -83,7 +83,7 @@ def test_any_shift_of_any_tree_with_its_gradient(layout, ranks, lengths, shift):
         return (rolled, roll(others)), *pull_back(cotangent)
 
     cp = ContextParallel("cp", layout=layout)
-    got = on_ranks(run, cp, ranks, offsets)(values, others, cotangent, ids)
+    got = on_ranks(run, cp, ranks, offsets, values, others, cotangent, ids)
     want = jax.tree.map(lambda x: rolled_by_hand(x, ids, shift, fill=1), (values, others))
     chex.assert_trees_all_equal(got, (want, rolled_by_hand(cotangent, ids, -shift)), strict=True)
 

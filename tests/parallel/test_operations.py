@@ -44,7 +44,7 @@ def check(path, cp, ranks, ids, offsets=None, topk=5):
     indexer = *indexer[:2], index_case(path, *ids.shape)[2] / 32
     arrays = indexer, teacher, ids, normal(3, *ids.shape, 3, 16, dtype=path.dtype), d_loss
     ours = functools.partial(all_operations, jaxdsa, topk, implementation=path.implementation)
-    indices, got = on_ranks(ours, cp, ranks, offsets)(*arrays)
+    indices, got = on_ranks(ours, cp, ranks, offsets, *arrays)
     wanted_indices, want = in_float64(functools.partial(all_operations, reference, topk), *arrays)
     np.testing.assert_array_equal(indices, wanted_indices)
     assert_close(got, want, path.tolerance)
@@ -99,5 +99,5 @@ def test_fp8_selects_alike_on_any_number_of_ranks(path):
         )
 
     indexer = index_case(path, 2, 60)
-    got = on_ranks(select, ContextParallel("cp"), 3)(*indexer)
+    got = on_ranks(select, ContextParallel("cp"), 3, None, *indexer)
     np.testing.assert_array_equal(got, jax.jit(select)(*indexer))

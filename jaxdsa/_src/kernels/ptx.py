@@ -128,6 +128,20 @@ def read_row_sums(sums: jax.Array) -> jax.Array:
     return sums[:, jnp.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
 
 
+def swap_pairs(matrix: jax.Array) -> jax.Array:
+    """Swaps columns 2i and 2i + 1, which one thread holds in one register pair."""
+    result = plgpu.ShapeDtypeStruct(matrix.shape, matrix.dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def swap(_: Any, matrix: Any) -> Any:
+        registers = np.empty_like(matrix.registers)
+        for place, pair in np.ndenumerate(matrix.registers):
+            registers[place] = vector.shuffle(pair, pair, [1, 0])
+        return FragmentedArray(_registers=registers, _layout=matrix.layout, _is_signed=None)
+
+    return swap(matrix)
+
+
 def count_digits(bins: Ref, digits: jax.Array) -> None:
     """Adds one to `bins[digit]`, in shared memory, for each of a run of digits that has a bin."""
 

@@ -13,6 +13,7 @@ from jaxdsa._src.kernels.launch import (
     round_up,
     unfold,
 )
+from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import most_steps, tile_selection
 from jaxdsa._src.kernels.sparse_forward import attend
 from jaxdsa._src.kernels.sparse_gradients import accumulate_gradients
@@ -29,6 +30,7 @@ def forward(
     kv: jax.Array,
     selection: Selection,
     sinks: jax.Array,
+    inverse_angles: jax.Array | None,
     *,
     scale: float,
     value_dim: int,
@@ -41,6 +43,7 @@ def forward(
         fold_and_pad(kv, all_dim),
         tile_selection(selection, kv.shape[1]),
         pad_to(sinks, batch, all_heads),
+        None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim),
         scale=scale,
         value_dim=all_value_dim,
     )
@@ -55,12 +58,14 @@ def backward(
     d_out: jax.Array,
     lse: jax.Array,
     delta: jax.Array,
+    inverse_angles: jax.Array | None,
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `query`, and that of `kv` in float32."""
     query_shape, kv_shape = query.shape, kv.shape
     heads, dim, value_dim = _padded_sizes(query.shape[2], query.shape[3], d_out.shape[3])
+    rotation = None if inverse_angles is None else Rotation.of(inverse_angles, d_out.shape[3])
     tiled, steps = tile_selection(selection, kv.shape[1]), most_steps(selection)
     query, kv = fold_and_pad(query, heads, dim), fold_and_pad(kv, dim)
     d_out = fold_and_pad(d_out, heads, value_dim)
@@ -74,7 +79,7 @@ def backward(
     d_kv = jax.new_ref(ptx.new_row_sums(*kv.shape))
 
     def run_chunk(chunk: jax.Array, _: None) -> None:
-        inputs, first = (query, kv, tiled, d_out), chunk * tokens_at_once
+        inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
         weights = attention_weights(
             *inputs, lse, delta, first, num_tokens=tokens_at_once, steps=steps, scale=scale
         )

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
@@ -53,6 +54,7 @@ def attend(
     kv: jax.Array,
     selection: TiledSelection,
     sinks: jax.Array,
+    rotation: Rotation | None,
     *,
     scale: float,
     value_dim: int,
@@ -68,6 +70,7 @@ def attend(
         kv: Ref,
         selection: TiledSelection,
         sinks: Ref,
+        rotation: Rotation | None,
         out: Ref,
         lse: Ref,
         *scratch: Ref,
@@ -87,7 +90,8 @@ def attend(
         @pl.when(warpgroup < 2)
         def _() -> None:
             plgpu.set_max_registers(160, action="decrease")
-            _gather_and_sum(kv, out.at[token, group], walk, shared, warpgroup)
+            turn = rotation and rotation.of_token(token)
+            _gather_and_sum(kv, out.at[token, group], turn, walk, shared, warpgroup)
 
     return plgpu.kernel(
         sparse_attention_forward,
@@ -115,7 +119,7 @@ def attend(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, sinks)
+    )(query, kv, selection, sinks, rotation)
 
 
 def _score(query: Ref, sinks: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale: float) -> None:
@@ -166,7 +170,9 @@ def _score(query: Ref, sinks: Ref, lse: Ref, walk: TileWalk, shared: _Shared, sc
     store_small(lse, top / LOG2_E + jnp.log(total))
 
 
-def _gather_and_sum(kv: Ref, out: Ref, walk: TileWalk, shared: _Shared, side: jax.Array) -> None:
+def _gather_and_sum(
+    kv: Ref, out: Ref, rotation: Rotation | None, walk: TileWalk, shared: _Shared, side: jax.Array
+) -> None:
     """Each of two warpgroups gathers half of the keys, and sums half of the output's channels."""
     value_dim, half = out.shape[1], out.shape[1] // 2
     channels, keys = pl.ds(side * half, half), pl.ds(side * (TILE // 2), TILE // 2)
@@ -228,7 +234,7 @@ def _gather_and_sum(kv: Ref, out: Ref, walk: TileWalk, shared: _Shared, side: ja
     # The last gathers were of nothing, but did write zeros: leave through another stage.
     plgpu.barrier_wait(shared.normalized)
     exit_ = shared.values.at[lax.rem(walk.steps + 2, _STAGES)]
-    exit_[:, channels] = scaled(total, _STAGES).astype(out.dtype)
+    _store_half(scaled(total, _STAGES), rotation, exit_, side)
     plgpu.commit_smem()
     plgpu.barrier_arrive(shared.finished)
 
@@ -237,3 +243,18 @@ def _gather_and_sum(kv: Ref, out: Ref, walk: TileWalk, shared: _Shared, side: ja
         plgpu.barrier_wait(shared.finished)
         plgpu.copy_smem_to_gmem(exit_, out)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _store_half(result: jax.Array, rotation: Rotation | None, buffer: Ref, side: jax.Array) -> None:
+    half = result.shape[1]
+    buffer[:, pl.ds(side * half, half)] = result.astype(buffer.dtype)
+    if rotation is None:
+        return
+
+    def store_turned(tile: int) -> None:
+        first = tile * TILE % half
+        turned = rotation.turn(result[:, first : first + TILE], tile)
+        buffer[:, pl.ds(tile * TILE, TILE)] = turned.astype(buffer.dtype)
+
+    for tile in rotation.tiles:
+        pl.when(side == tile * TILE // half)(functools.partial(store_turned, tile))

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
@@ -33,6 +34,7 @@ class _Shared(NamedTuple):
     keys: Ref  # [stage * key, channel]. The query's gradient leaves here too.
     weights: Ref  # [stage, probabilities or logit gradients, head, key]
     inputs_in: Ref
+    turned: Ref
     weights_in: Ref
     weights_free: Ref
 
@@ -42,6 +44,7 @@ def accumulate_gradients(
     kv: jax.Array,
     selection: TiledSelection,
     d_out: jax.Array,
+    rotation: Rotation | None,
     weights: jax.Array,
     first_token: jax.Array,
     d_query: Ref,
@@ -61,6 +64,7 @@ def accumulate_gradients(
         kv: Ref,
         selection: TiledSelection,
         d_out: Ref,
+        rotation: Rotation | None,
         weights: Ref,
         first: Ref,
         d_query: Ref,
@@ -97,9 +101,15 @@ def accumulate_gradients(
             def _() -> None:
                 plgpu.set_max_registers(136, action="decrease")
                 mine = weights.at[local, :, :, group]
-                pl.when(warpgroup < walk.steps)(
-                    lambda: _key_gradients(mine, d_kv, channels.start, walk, shared, warpgroup)
-                )
+
+                @pl.when(warpgroup < walk.steps)
+                def _() -> None:
+                    first_tile = shared.weights.at[warpgroup], shared.weights_in.at[warpgroup]
+                    plgpu.copy_gmem_to_smem(mine.at[warpgroup], *first_tile)
+                    plgpu.barrier_wait(shared.inputs_in)
+                    if rotation is not None:
+                        _turn_cotangent(rotation.of_token(token), part, shared, warpgroup)
+                    _key_gradients(mine, d_kv, channels.start, walk, shared, warpgroup)
 
     plgpu.kernel(
         sparse_attention_gradients,
@@ -109,6 +119,7 @@ def accumulate_gradients(
             keys=operand_buffer((_STAGES * TILE, width), query.dtype),
             weights=operand_buffer((_STAGES, 2, block_heads, TILE), query.dtype),
             inputs_in=plgpu.Barrier(num_arrivals=2),
+            turned=plgpu.Barrier(),
             weights_in=plgpu.Barrier(num_barriers=_STAGES),
             weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
@@ -117,7 +128,7 @@ def accumulate_gradients(
         num_threads=_STAGES + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, weights, first_token.reshape(1), d_query, d_kv)
+    )(query, kv, selection, d_out, rotation, weights, first_token.reshape(1), d_query, d_kv)
 
 
 def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> None:
@@ -158,13 +169,32 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
+def _turn_cotangent(
+    rotation: Rotation, part: jax.Array, shared: _Shared, warpgroup: jax.Array
+) -> None:
+    """In the slices that hold rotary channels, one warpgroup turns them for both."""
+    width = shared.d_out.shape[1]
+
+    @pl.when(part >= rotation.tiles.start * TILE // width)
+    def _() -> None:
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            for tile in rotation.tiles:
+                turn = functools.partial(
+                    rotation.turn_in_place, shared.d_out, tile, tile * TILE % width
+                )
+                pl.when(part == tile * TILE // width)(turn)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(shared.turned)
+
+        plgpu.barrier_wait(shared.turned)
+
+
 def _key_gradients(
     weights: Ref, d_kv: Ref, first_channel: jax.Array, walk: TileWalk, shared: _Shared, stage: Any
 ) -> None:
     """Two warpgroups take turns, so that one multiplies while the other scatters."""
     tile, arrived = shared.weights.at[stage], shared.weights_in.at[stage]
-    plgpu.copy_gmem_to_smem(weights.at[stage], tile, arrived)
-    plgpu.barrier_wait(shared.inputs_in)
 
     @pl.loop(0, lax.div(walk.steps - stage + _STAGES - 1, _STAGES))
     def _(turn: jax.Array) -> None:

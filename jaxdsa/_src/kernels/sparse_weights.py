@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
@@ -50,6 +51,7 @@ def attention_weights(
     kv: jax.Array,
     selection: TiledSelection,
     d_out: jax.Array,
+    rotation: Rotation | None,
     lse: jax.Array,
     delta: jax.Array,
     first_token: jax.Array,
@@ -71,6 +73,7 @@ def attention_weights(
         kv: Ref,
         selection: TiledSelection,
         d_out: Ref,
+        rotation: Rotation | None,
         lse: Ref,
         delta: Ref,
         first: Ref,
@@ -93,7 +96,8 @@ def attention_weights(
             @pl.when((warpgroup == 1) & (walk.steps > 0))
             def _() -> None:
                 plgpu.set_max_registers(216, action="increase")
-                inputs = d_out.at[token, group], delta.at[token, group]
+                turn = rotation and rotation.of_token(token)
+                inputs = d_out.at[token, group], turn, delta.at[token, group]
                 _logit_gradients(*inputs, weights.at[local, :, :, group], walk, shared, scale)
 
             @pl.when((warpgroup == 2) & (walk.steps > 0))
@@ -123,7 +127,7 @@ def attention_weights(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, lse, delta, first_token.reshape(1))
+    )(query, kv, selection, d_out, rotation, lse, delta, first_token.reshape(1))
 
 
 def _release_all_stages(shared: _Shared) -> None:
@@ -161,11 +165,21 @@ def _probabilities(query: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale:
 
 
 def _logit_gradients(
-    d_out: Ref, delta: Ref, weights: Ref, walk: TileWalk, shared: _Shared, scale: float
+    d_out: Ref,
+    rotation: Rotation | None,
+    delta: Ref,
+    weights: Ref,
+    walk: TileWalk,
+    shared: _Shared,
+    scale: float,
 ) -> None:
     plgpu.copy_gmem_to_smem(d_out, shared.values.at[1], shared.cotangent_in)
     minus_delta = -load_small(delta, PER_ROW)
     plgpu.barrier_wait(shared.cotangent_in)
+    if rotation is not None:
+        for tile in rotation.tiles:
+            rotation.turn_in_place(shared.values.at[1], tile, tile * TILE)
+        plgpu.commit_smem()
     held = plgpu.load(shared.values.at[1], layout=MATRIX)
     _release_all_stages(shared)
 

@@ -1,7 +1,7 @@
 """The sizes of a DeepSeek Sparse Attention layer, and those of the published models."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 from jaxdsa._src.sequence.checks import check_integer, check_positive
 from jaxdsa._src.sequence.rope import Yarn
@@ -46,17 +46,7 @@ class DeepSeekSparseAttentionConfig:
     has_indexer: bool = True
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type is int:
-                check_integer(field.name, getattr(self, field.name))
-        check_positive("rope_theta", self.rope_theta)
-        if not isinstance(self.yarn, Yarn | None):
-            raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {self.yarn!r}.")
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
-            raise ValueError(
-                "qk_rope_head_dim must be even and at most index_head_dim = "
-                f"{self.index_head_dim}, got {self.qk_rope_head_dim}."
-            )
+        check_config(self, "index_head_dim")
 
     @property
     def softmax_scale(self) -> float:
@@ -91,3 +81,19 @@ class DeepSeekSparseAttentionConfig:
 
 def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:
     return max(layer + 1 - offset, 0) % frequency == 0
+
+
+def check_config(config: Any, *rotated_widths: str) -> None:
+    """Checks the sizes, and that the rotary channels fit in the fields named."""
+    for field in dataclasses.fields(config):
+        if field.type in (int, float):
+            check = check_integer if field.type is int else check_positive
+            check(field.name, getattr(config, field.name))
+    if not isinstance(config.yarn, Yarn | None):
+        raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {config.yarn!r}.")
+    for name in rotated_widths:
+        if config.qk_rope_head_dim % 2 or config.qk_rope_head_dim > getattr(config, name):
+            raise ValueError(
+                f"qk_rope_head_dim must be even and at most {name} = {getattr(config, name)}, "
+                f"got {config.qk_rope_head_dim}."
+            )

@@ -23,6 +23,7 @@ def choose(
     operation: str,
     implementation: Implementation | None,
     dtype: Any,
+    obstacle: str | None = None,
     **limits: tuple[int, int],
 ) -> Implementation:
     """Resolves None, and refuses kernels that cannot run. `limits` are (size, largest allowed)."""
@@ -30,7 +31,7 @@ def choose(
     if implementation == "xla":
         return "xla"
     platform, kind = target_device()
-    reason = _obstacle(kind, jnp.dtype(dtype), limits)
+    reason = _obstacle(kind, jnp.dtype(dtype), limits) or obstacle
     if reason is None:
         return "mosaic_gpu"
     if implementation == "mosaic_gpu":

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.parallel.layouts import count_below, take_rows
+from jaxdsa._src.parallel.layouts import Layout, count_below, take_rows
 from jaxdsa._src.parallel.shards import Shards
 
 
 def fetch_rows(
-    tree: Any, shards: Shards, wanted_by: Callable[[jax.Array], jax.Array], reach: int
+    tree: Any, shards: Shards[Layout], wanted_by: Callable[[jax.Array], jax.Array], reach: int
 ) -> Any:
     """For each leaf [B, T, ...], the rows `wanted_by(rank)` [B, n]; any value where one is -1.
 
@@ -28,12 +28,8 @@ def fetch_rows(
 
     owner, slot = sources(rank)
     fetched = jax.tree.map(lambda x: take_rows(x, slot), tree)
-    pieces_per_stretch = 1 if layout.name == "contiguous" else 2
-    if layout.offsets is None:
-        stretches, shortest_piece = 1, layout.shard_length // pieces_per_stretch
-    else:
-        stretches, shortest_piece = layout.offsets.shape[1] - 1, 1
-    capacity = min(slot.shape[1], stretches * pieces_per_stretch * reach)
+    shortest_piece = layout.shard_length // layout.most_pieces if layout.offsets is None else 1
+    capacity = min(layout.shard_length, layout.most_pieces * reach)
     farthest = min(-(-reach // shortest_piece), shards.count - 1)
     distances = {sign * step % shards.count for step in range(1, farthest + 1) for sign in (1, -1)}
 

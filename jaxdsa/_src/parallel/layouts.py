@@ -5,7 +5,7 @@ In every layout a rank's rows ascend, so a range of rows is a range of slots on 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, Protocol, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,21 @@ Tree = TypeVar("Tree")
 Array = Any  # NumPy's or JAX's.
 
 
+class Placement(Protocol):
+    """What the exchanges need to know of where rows are stored. `Layout` explains each part."""
+
+    @property
+    def num_shards(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def shard_length(self) -> int: ...
+    def rows(self, rank: Array) -> Array: ...
+    def locate(self, rows: Array) -> tuple[Array, Array]: ...
+    def stored_rows(self) -> Array: ...
+    def storage_places(self) -> Array: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -37,6 +52,12 @@ class Layout:
     @property
     def shard_length(self) -> int:
         return self.length // self.num_shards
+
+    @property
+    def most_pieces(self) -> int:
+        """The most runs of consecutive rows that a rank can hold."""
+        stretches = 1 if self.offsets is None else self.offsets.shape[1] - 1
+        return 1 if self.name == "contiguous" else 2 * stretches
 
     def rows(self, rank: Array, slots: Array | None = None) -> Array:
         """The rows [B, ...] in a rank's slots: all of them by default."""

@@ -2,25 +2,26 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.parallel.layouts import Layout, count_below, take_rows
+from jaxdsa._src.parallel.layouts import Placement, count_below, take_rows
 from jaxdsa._src.sequence.documents import Coordinates, coordinates_of, visible_rows
 from jaxdsa._src.sequence.varying import varying_like
 
 State = TypeVar("State")
+Rows = TypeVar("Rows", bound=Placement)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Shards:
+class Shards(Generic[Rows]):
     """Used inside `shard_map`. With no `axis` there is one rank, and nothing is exchanged."""
 
-    layout: Layout
+    layout: Rows
     axis: str | None = dataclasses.field(metadata={"static": True})
     exchange: str = dataclasses.field(metadata={"static": True})
     head_axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -51,7 +52,9 @@ class Shards:
     def coordinates(self, segment_ids: jax.Array) -> Coordinates:
         return jax.tree.map(self.mine, coordinates_of(self.all_gather(segment_ids)))
 
-    def visible_rows(self, segment_ids: jax.Array, ratio: int = 1) -> tuple[jax.Array, jax.Array]:
+    def visible_rows(
+        self, segment_ids: jax.Array, ratio: int | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         return jax.tree.map(self.mine, visible_rows(self.all_gather(segment_ids), ratio))
 
     def slots_of(self, rows: tuple[jax.Array, jax.Array], rank: jax.Array) -> tuple[jax.Array, ...]:

@@ -20,6 +20,7 @@ def sparse_mla(
     scale: float,
     value_dim: int | None = None,
     sinks: jax.Array | None = None,
+    inverse_rope: tuple[jax.Array, jax.Array] | None = None,
     return_lse: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The reference for `jaxdsa.sparse_mla`."""
@@ -31,6 +32,8 @@ def sparse_mla(
     logits = jnp.concatenate([logits, sink + jnp.zeros_like(logits[..., :1])], axis=-1)
     log_weights, lse = _log_softmax(logits)
     out = _einsum("bthk,btkd->bthd", jnp.exp(log_weights[..., :-1]), keys[..., :value_dim])
+    if inverse_rope is not None:
+        out = _turn_back(out, *inverse_rope)
     out = jnp.where(has_keys, out, 0).astype(query.dtype)
     return (out, lse) if return_lse else out
 
@@ -93,6 +96,17 @@ def indexer_loss(
     return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(
         -1
     )
+
+
+def _turn_back(out: jax.Array, positions: jax.Array, frequencies: jax.Array) -> jax.Array:
+    """Each pair as a complex number. The angles are float32 products in any precision."""
+    angles = positions.astype("float32")[..., None, None] * frequencies.astype("float32").reshape(
+        1, 1, 1, -1
+    )
+    first = out.shape[-1] - 2 * len(frequencies)
+    turn = jnp.exp(-1j * jax.lax.stop_gradient(angles).astype(out.dtype))
+    pairs = jax.lax.complex(out[..., first::2], out[..., first + 1 :: 2]) * turn
+    return out.at[..., first::2].set(pairs.real).at[..., first + 1 :: 2].set(pairs.imag)
 
 
 def _widen(x: jax.Array) -> jax.Array:

@@ -65,7 +65,7 @@ def check_positive(name: str, value: Any) -> float:
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(
-        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+        value is choice or (isinstance(value, str | int) and value == choice) for choice in choices
     ):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 

@@ -30,17 +30,24 @@ def coordinates_of(segment_ids: jax.Array) -> Coordinates:
     return Coordinates(jnp.where(real, document, -1), jnp.where(real, position, 0))
 
 
-def visible_rows(segment_ids: jax.Array, compress_ratio: int = 1) -> tuple[jax.Array, jax.Array]:
+def ends_group(segment_ids: jax.Array, ratio: int) -> jax.Array:
+    """Whether a token completes a group of `ratio`, counted from its document's start."""
+    document, position = coordinates_of(segment_ids)
+    return (document >= 0) & ((position + 1) % ratio == 0)
+
+
+def visible_rows(segment_ids: jax.Array, ratio: int | None = None) -> tuple[jax.Array, jax.Array]:
     """Each token sees the key rows `[start, stop)`; padding sees none.
 
-    A key row stands for `compress_ratio` tokens of one document, and is seen from the last on.
+    A row stands for a token, padding included. With a `ratio` it stands for a group, and is seen
+    from the group's last token on.
     """
     document, position = coordinates_of(segment_ids)
-    real = document >= 0
-    stop = jnp.cumsum(real & ((position + 1) % compress_ratio == 0), axis=1, dtype=jnp.int32)
-    if compress_ratio == 1:  # Padding has key rows too, though nothing sees them.
-        stop = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1) + jnp.ones_like(stop)
-    return stop - jnp.where(real, (position + 1) // compress_ratio, 0), stop
+    if ratio is None:
+        stop = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1) + jnp.ones_like(position)
+    else:
+        stop = jnp.cumsum(ends_group(segment_ids, ratio), axis=1, dtype=jnp.int32)
+    return stop - jnp.where(document >= 0, (position + 1) // (ratio or 1), 0), stop
 
 
 def causal_mask(queries: Coordinates, keys: Coordinates) -> jax.Array:

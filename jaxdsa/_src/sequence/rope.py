@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,21 @@ class Yarn:
         return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))) ** 2
 
 
+class InverseRope(NamedTuple):
+    """Turns the last R channels of an attention's output back by the query's position.
+
+    Neighbouring channels pair up, and pair i turns by `-positions * frequencies[i]`, a float32
+    product. Neither field gets a gradient.
+
+    Attributes:
+      positions: Integers [B, T].
+      frequencies: [R / 2].
+    """
+
+    positions: jax.Array
+    frequencies: jax.Array
+
+
 def rope_frequencies(width: int, theta: float, yarn: Yarn | None = None) -> np.ndarray:
     """float32 [width / 2]."""
     pair = np.arange(width // 2)
@@ -59,10 +75,18 @@ def rope_angles(positions: jax.Array, frequencies: np.ndarray | jax.Array) -> ja
 
 def rotate(x: jax.Array, angles: jax.Array, *, interleaved: bool = True) -> jax.Array:
     """Turns all channels of `x` [B, T, ..., 2 * pairs]. Pairs are neighbours, or else halves."""
-    angles = jnp.expand_dims(angles, range(2, x.ndim - 1))
+    angles = jnp.expand_dims(angles, range(angles.ndim - 1, x.ndim - 1))
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     pair_shape, pair_axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
     pairs = x.astype(jnp.promote_types(x.dtype, jnp.float32)).reshape(*x.shape[:-1], *pair_shape)
     a, b = jnp.unstack(pairs, axis=pair_axis)
     turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=pair_axis)
     return turned.reshape(x.shape).astype(x.dtype)
+
+
+def rotate_last(x: jax.Array, angles: jax.Array | None) -> jax.Array:
+    """Turns as many of the last channels as there are angles for, in neighbouring pairs."""
+    if angles is None:
+        return x
+    plain, rotary = jnp.split(x, [x.shape[-1] - 2 * angles.shape[-1]], axis=-1)
+    return jnp.concatenate([plain, rotate(rotary, angles)], axis=-1)

@@ -44,7 +44,11 @@ def _parser() -> argparse.ArgumentParser:
         group.add_argument(name, type=_at_least(low), default=default, metavar="N", help=text)
 
     train.add_argument(
-        "--preset", choices=PRESETS, help="default: small on a Hopper GPU, else tiny"
+        "--model", choices=PRESETS, default="dsa", help="DeepSeek-V3.2's layers, or V4's"
+    )
+    presets = dict.fromkeys(name for names in PRESETS.values() for name in names)
+    train.add_argument(
+        "--preset", choices=presets, help="default: small on a Hopper GPU, else tiny"
     )
     number(train, "--steps", 1, None, "steps of the sparse stage; default: the preset's")
     number(train, "--warmup-steps", 0, 0, "steps before those, in which only the indexers learn")

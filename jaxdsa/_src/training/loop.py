@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
-from jaxdsa._src.layers.sparse_attention import Stage
+from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.training.batches import Batch
 from jaxdsa._src.training.model import LanguageModel, Mean
 

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from jaxdsa._src.layers.sparse_attention import AttentionAux, DeepSeekSparseAttention
+from jaxdsa._src.layers.attention_base import AttentionAux
+from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
+from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
+from jaxdsa._src.layers.published_configs import Config
+from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.roll import mtp_roll
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
@@ -34,10 +38,12 @@ class Mean(NamedTuple):
 
 
 class Block(nnx.Module):
-    def __init__(self, preset: Preset, *, dtype: Any, rngs: nnx.Rngs, **attention: Any) -> None:
-        width, common = preset.attention.hidden_size, {"dtype": dtype, "rngs": rngs}
+    def __init__(self, config: Config, *, dtype: Any, rngs: nnx.Rngs, **attention: Any) -> None:
+        width, common = config.hidden_size, {"dtype": dtype, "rngs": rngs}
+        v4 = isinstance(config, CompressedSparseAttentionConfig)
+        kind: Any = CompressedSparseAttention if v4 else DeepSeekSparseAttention
         self.attention_norm = nnx.RMSNorm(width, **common)
-        self.attention = DeepSeekSparseAttention(preset.attention, **common, **attention)
+        self.attention = kind(config, **common, **attention)
         self.mlp_norm = nnx.RMSNorm(width, **common)
         self.up = nnx.Linear(width, 4 * width, use_bias=False, **common)
         self.down = nnx.Linear(4 * width, width, use_bias=False, **common)
@@ -75,16 +81,22 @@ class LanguageModel(nnx.Module):
         implementation: Implementation | None,
         rngs: nnx.Rngs,
     ) -> None:
-        width, common = preset.attention.hidden_size, {"dtype": dtype, "rngs": rngs}
-        block = functools.partial(Block, preset, cp=cp, implementation=implementation, **common)
-        self.cp, self.topk = cp, preset.attention.index_topk
+        width, common = preset.layers[0].hidden_size, {"dtype": dtype, "rngs": rngs}
+        block: Any = functools.partial(Block, cp=cp, implementation=implementation, **common)
+        selecting = next(config for config in preset.layers if config.has_indexer)
+        self.cp, self.topk = cp, selecting.index_topk
+        self.ratio = (
+            ratio_of(selecting) if isinstance(selecting, CompressedSparseAttentionConfig) else 1
+        )
         self.embed = nnx.Embed(
             VOCABULARY, width, embedding_init=nnx.initializers.normal(1), rngs=rngs
         )
-        self.blocks = nnx.List(block() for _ in range(preset.layers))
+        self.blocks = nnx.List(block(config) for config in preset.layers)
         self.norm = nnx.RMSNorm(width, **common)
         self.head = nnx.Linear(width, VOCABULARY, kernel_init=nnx.initializers.zeros, **common)
-        self.further = nnx.List(FurtherToken(block(), width, **common) for _ in range(mtp_depth))
+        self.further = nnx.List(
+            FurtherToken(block(preset.layers[0]), width, **common) for _ in range(mtp_depth)
+        )
 
     def __call__(self, batch: Batch) -> tuple[jax.Array, dict[str, Mean]]:
         """The objective, and means to report. In the warm-up only the indexers' loss counts."""
@@ -105,15 +117,15 @@ class LanguageModel(nnx.Module):
             means[f"mtp{depth}"] = self._cross_entropy(x, targets, counted)
             objective += _MTP_WEIGHT / len(self.further) * means[f"mtp{depth}"].value
 
-        every_layer = jax.tree.map(lambda *layers: sum(layers) / len(layers), *auxes)
-        if every_layer.indexer_loss is None:
+        if not (auxes := [aux for aux in auxes if aux.indexer_loss is not None]):
             return objective, means
+        every_layer = jax.tree.map(lambda *layers: sum(layers) / len(layers), *auxes)
         means["indexer"] = Mean.of(every_layer.indexer_loss, real)
         indexer_objective = len(auxes) * means["indexer"].value
         if every_layer.captured is None:
             return objective + indexer_objective, means
         # Only tokens that must leave keys out say anything about the selection.
-        seen = token_coordinates(cp=self.cp, **packing).position + 1
+        seen = (token_coordinates(cp=self.cp, **packing).position + 1) // self.ratio
         means["captured"] = Mean.of(every_layer.captured, seen > self.topk)
         means["random"] = Mean.of(self.topk / seen, seen > self.topk)
         return indexer_objective, means

@@ -2,56 +2,91 @@
 
 import dataclasses
 
-from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig as Config
+from jaxdsa._src.layers.compressed_config import (
+    HEAVY,
+    SPARSE,
+    WINDOW,
+    CompressedSparseAttentionConfig,
+)
+from jaxdsa._src.layers.published_configs import Config
+from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    attention: Config
-    layers: int
+    layers: list[Config]
     length: int
     rows: int
-    steps: int
     learning_rate: float
+    steps: int = 300
+
+
+_TINY = DeepSeekSparseAttentionConfig(
+    hidden_size=96,
+    num_attention_heads=4,
+    q_lora_rank=48,
+    kv_lora_rank=32,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=16,
+    v_head_dim=24,
+    index_n_heads=4,
+    index_head_dim=16,
+    index_topk=16,
+)
+_TINY_V4 = CompressedSparseAttentionConfig(
+    layer_type=SPARSE,
+    hidden_size=96,
+    num_attention_heads=4,
+    q_lora_rank=48,
+    head_dim=32,
+    qk_rope_head_dim=16,
+    o_groups=2,
+    o_lora_rank=48,
+    sliding_window=8,
+    index_n_heads=4,
+    index_head_dim=16,
+    index_topk=8,
+)
+# In the small models the kernels see the published widths, and 64 heads.
+_SMALL = DeepSeekSparseAttentionConfig(
+    hidden_size=512,
+    num_attention_heads=64,
+    q_lora_rank=256,
+    qk_nope_head_dim=32,
+    v_head_dim=32,
+    index_n_heads=32,
+    index_topk=128,
+)
+_SMALL_V4 = CompressedSparseAttentionConfig(
+    layer_type=SPARSE,
+    hidden_size=512,
+    num_attention_heads=64,
+    q_lora_rank=128,
+    o_lora_rank=64,
+    index_n_heads=32,
+    index_topk=64,
+)
+
+
+def _every_kind(sparse: CompressedSparseAttentionConfig, heavy_ratio: int) -> list[Config]:
+    heavy = dataclasses.replace(sparse, layer_type=HEAVY, compress_ratio=heavy_ratio)
+    return [dataclasses.replace(sparse, layer_type=WINDOW), sparse, heavy]
 
 
 PRESETS = {
-    "tiny": Preset(
-        Config(
-            hidden_size=96,
-            num_attention_heads=4,
-            q_lora_rank=48,
-            kv_lora_rank=32,
-            qk_nope_head_dim=16,
-            qk_rope_head_dim=16,
-            v_head_dim=24,
-            index_n_heads=4,
-            index_head_dim=16,
-            index_topk=16,
+    "dsa": {
+        "tiny": Preset([_TINY] * 2, length=128, rows=8, learning_rate=5e-3, steps=1500),
+        "small": Preset([_SMALL] * 4, length=2048, rows=4, learning_rate=1e-3),
+        "deepseek-v3.2": Preset([DeepSeekSparseAttentionConfig.deepseek_v32()] * 2, 8192, 1, 1e-4),
+        "glm-5": Preset([DeepSeekSparseAttentionConfig.glm_5()] * 2, 8192, 1, 1e-4),
+    },
+    "v4": {
+        "tiny": Preset(
+            _every_kind(_TINY_V4, 16), length=128, rows=8, learning_rate=5e-3, steps=1000
         ),
-        layers=2,
-        length=128,
-        rows=8,
-        steps=500,
-        learning_rate=5e-3,
-    ),
-    # The kernels see the published widths: 64 heads of 576/512, and 32 index heads of 128.
-    "small": Preset(
-        Config(
-            hidden_size=512,
-            num_attention_heads=64,
-            q_lora_rank=256,
-            qk_nope_head_dim=32,
-            v_head_dim=32,
-            index_n_heads=32,
-            index_topk=128,
+        "small": Preset(_every_kind(_SMALL_V4, 128), length=2048, rows=4, learning_rate=1e-3),
+        "v4-flash": Preset(
+            [*map(CompressedSparseAttentionConfig.v4_flash, (1, 2, 3))], 8192, 1, 1e-4
         ),
-        layers=4,
-        length=2048,
-        rows=4,
-        steps=300,
-        learning_rate=1e-3,
-    ),
-    "deepseek-v3.2": Preset(Config.deepseek_v32(), 2, 8192, rows=1, steps=300, learning_rate=1e-4),
-    "glm-5": Preset(Config.glm_5(), 2, 8192, rows=1, steps=300, learning_rate=1e-4),
+    },
 }

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxdsa._src.ops.implementation import choose, kernels_run_here
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.layouts import length_multiple
+from jaxdsa._src.sequence.checks import check_choice
 from jaxdsa._src.training.batches import Batcher, Corpus
 from jaxdsa._src.training.devices import CONTEXT_AXIS, DATA_AXIS, start_mesh
 from jaxdsa._src.training.loop import evaluate, say, train
@@ -24,7 +25,9 @@ def run_training(options: argparse.Namespace) -> None:
     mesh = start_mesh(options)
     device = mesh.devices.flat[0]
     name = options.preset or ("small" if kernels_run_here() else "tiny")
-    preset, dtype = PRESETS[name], jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
+    check_choice(f"--preset for --model {options.model}", name, PRESETS[options.model])
+    preset = PRESETS[options.model][name]
+    dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
     implementation = choose("jaxdsa train", options.implementation, dtype)
     batcher = _batcher(options, preset, mesh)
     corpus = Corpus.of(documents, batcher.length)
@@ -51,7 +54,10 @@ def run_training(options: argparse.Namespace) -> None:
         size = sum(parameter.size for parameter in jax.tree.leaves(model))
         source = "" if options.files else " of Python's documentation"
         say(f"text: {len(documents):,} documents{source}, {sum(map(len, documents)):,} bytes")
-        say(f"model: {name}, {size:,} parameters, batch {batcher.rows} x {batcher.length}")
+        say(
+            f"model: {options.model} {name}, {size:,} parameters, "
+            f"{batcher.rows} rows of {batcher.length} tokens a step"
+        )
         say(f"devices: {mesh.size} x {device.device_kind}, {cp.layout}, {cp.exchange}")
         say(f"implementation: {implementation}, {dtype}")
         batches = batcher.shuffled_forever(corpus.training, options.seed)

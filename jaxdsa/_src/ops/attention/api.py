@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxdsa._src.ops.attention.core import attend, attention_options
 from jaxdsa._src.ops.implementation import Implementation
@@ -14,6 +15,7 @@ from jaxdsa._src.sequence.checks import (
     check_positive,
     check_same_dtype,
 )
+from jaxdsa._src.sequence.rope import InverseRope, rope_angles
 from jaxdsa._src.sequence.selection import Selection
 
 
@@ -25,6 +27,7 @@ def sparse_mla(
     scale: float,
     value_dim: int | None = None,
     sinks: jax.Array | None = None,
+    inverse_rope: InverseRope | None = None,
     return_lse: bool = False,
     cp: ContextParallel | None = None,
     document_offsets: jax.Array | None = None,
@@ -49,6 +52,8 @@ def sparse_mla(
       scale: A positive Python number. In MLA it comes from the head's width before absorption.
       value_dim: Dv, by default D.
       sinks: [H]. A logit, not scaled, whose value is zero; -inf is no sink.
+      inverse_rope: Turns the output's last channels back by each query's position, as DeepSeek-V4
+        does. Only the turned output exists, and only it is kept.
       return_lse: Also return the log of the softmax's denominator.
       cp: With it, S is T, and all token arrays are stored in its layout.
       document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
@@ -71,13 +76,33 @@ def sparse_mla(
     if value_dim > dim:
         raise ValueError(f"value_dim must be at most the width of kv, {dim}; got {value_dim}.")
     scale = check_positive("scale", scale)
+    angles = None if inverse_rope is None else _angles(inverse_rope, shapes, value_dim)
+    options = attention_options(
+        query.dtype, dim, value_dim, scale, implementation, rotates=angles is not None
+    )
     out, lse = run_sharded(
         attend,
         cp,
-        (query, kv, Selection(as_indices(indices)), sinks),
-        ("B T H", "B T", "B T", "H"),
+        (query, kv, Selection(as_indices(indices)), sinks, angles),
+        ("B T H", "B T", "B T", "H", "B T"),
         "B T H",
         document_offsets,
-        options=attention_options(query.dtype, dim, value_dim, scale, implementation),
+        options=options,
     )
     return (out, lse) if return_lse else out
+
+
+def _angles(inverse_rope: InverseRope, shapes: Shapes, value_dim: int) -> jax.Array:
+    if not isinstance(inverse_rope, InverseRope):
+        raise ValueError(
+            f"inverse_rope must be a jaxdsa.InverseRope, got {type(inverse_rope).__name__}."
+        )
+    positions, frequencies = inverse_rope
+    shapes.check("inverse_rope.positions", positions, "B T", "integer")
+    shapes.check("inverse_rope.frequencies", frequencies, "R/2")
+    if 2 * len(frequencies) > value_dim:
+        raise ValueError(
+            f"inverse_rope's {len(frequencies)} frequencies turn {2 * len(frequencies)} channels, "
+            f"but the value has {value_dim}. Give one frequency for each pair."
+        )
+    return rope_angles(jnp.asarray(positions), jnp.asarray(frequencies, jnp.float32))

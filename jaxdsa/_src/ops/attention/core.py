@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.ops.attention.keys import Keys
 from jaxdsa._src.ops.attention.merge import Partial, share
 from jaxdsa._src.ops.blocks import wide_type
 from jaxdsa._src.ops.implementation import Implementation, choose, load
@@ -22,6 +23,7 @@ from jaxdsa._src.sequence.varying import varying_like
 WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a Hopper block's shared memory and registers.
 # Streaming's float32 sums are as large as the queries. Unrolled hops add to them in one pass.
 _HOPS_PER_PASS = 2
+_NO_GRADIENT: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +38,51 @@ class AttentionOptions:
 
 
 def attention_options(
-    dtype: Any, dim: int, value_dim: int, scale: float, implementation: Implementation | None
+    dtype: Any,
+    dim: int,
+    value_dim: int,
+    scale: float,
+    implementation: Implementation | None,
+    *,
+    rotates: bool = False,
 ) -> AttentionOptions:
     limits = {"key_width": (dim, WIDEST_KEY), "value_width": (value_dim, WIDEST_VALUE)}
-    return AttentionOptions(scale, value_dim, choose("sparse_mla", implementation, dtype, **limits))
+    # The kernels turn a pair of channels within one thread.
+    odd = f"with inverse_rope the kernels need an even value_dim, not {value_dim}"
+    obstacle = odd if rotates and value_dim % 2 else None
+    chosen = choose("sparse_mla", implementation, dtype, obstacle, **limits)
+    return AttentionOptions(scale, value_dim, chosen)
+
+
+class _Inputs(NamedTuple):
+    query: jax.Array
+    shared: Keys
+    local: Keys | None
+    sinks: jax.Array
+    inverse_angles: jax.Array | None
 
 
 def attend(
-    shards: Shards,
+    shards: Shards[Any],
     query: jax.Array,
     kv: jax.Array,
     selection: Selection,
     sinks: jax.Array | None = None,
+    inverse_angles: jax.Array | None = None,
     *,
+    local: Keys | None = None,
     options: AttentionOptions,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, and the LSE with the sink. `selection` names rows of the original order."""
+    """The output, turned back by `inverse_angles` [B, T, pairs], and the LSE with the sink.
+
+    `selection` names rows of the original order. `local` keys are not exchanged.
+    """
     batch, _, heads, _ = query.shape
     sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
     sinks = jnp.broadcast_to(sinks.astype(wide_type(query.dtype)), (batch, heads))
+    inputs = _Inputs(query, Keys(kv, selection), local, sinks, inverse_angles)
     with jax.named_scope("sparse_mla"):
-        return _attend(options, shards, *varying_like((query, kv, selection, sinks), shards.rank))
+        return _attend(options, shards, varying_like(inputs, shards.rank))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -65,45 +91,45 @@ def _attend(options: AttentionOptions, *arguments: Any) -> tuple[jax.Array, jax.
 
 
 def _forward(
-    options: AttentionOptions,
-    shards: Shards,
-    query: jax.Array,
-    kv: jax.Array,
-    selection: Selection,
-    sinks: jax.Array,
+    options: AttentionOptions, shards: Shards[Any], inputs: _Inputs
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    run = functools.partial(
-        options.backend.forward, query, scale=options.scale, value_dim=options.value_dim
-    )
+    query, (kv, selection), local, sinks, angles = inputs
+
+    def run(keys: Keys, sinks: jax.Array) -> Partial:
+        sizes = {"scale": options.scale, "value_dim": options.value_dim}
+        return Partial(*options.backend.forward(query, *keys, sinks, angles, **sizes))
+
     if shards.streams:
         by_owner, no_sinks = SelectionByOwner(selection, shards), jnp.full_like(sinks, -jnp.inf)
 
         def visit(so_far: Partial, kv: jax.Array, owner: jax.Array) -> Partial:
-            return so_far.merge(Partial(*run(kv, by_owner.held_by(owner), no_sinks)))
+            return so_far.merge(run(Keys(kv, by_owner.held_by(owner)), no_sinks))
 
         whole = shards.circulate(visit, Partial.empty(query, options.value_dim), kv, _HOPS_PER_PASS)
+        if local is not None:
+            whole = whole.merge(run(local, no_sinks))
         out, lse = whole.with_sinks(sinks[:, None]).astype(query.dtype), whole.lse
     else:
-        out, lse = run(shards.collect(kv), selection, sinks)
+        out, lse = run(Keys(shards.collect(kv), selection).followed_by(local), sinks)
     out, lse = checkpoint_name(out, remat.OUTPUT), checkpoint_name(lse, remat.LSE)
     # Only this rank's keys are kept, so that what a layer saves does not grow with the mesh.
-    residuals = shards, query, kv, selection, sinks, out, lse
-    return (out, jnp.logaddexp(lse, sinks[:, None])), residuals
+    return (out, jnp.logaddexp(lse, sinks[:, None])), (shards, inputs, out, lse)
 
 
 def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
-    shards, query, kv, selection, sinks, out, lse_of_keys = residuals
+    shards, (query, (kv, selection), local, sinks, angles), out, lse_of_keys = residuals
     (d_out, d_lse), wide = cotangents, lse_of_keys.dtype
     lse = jnp.logaddexp(lse_of_keys, sinks[:, None])
-    # The cotangent of a query with no keys may be NaN, as it often is on padding.
+    # A rotation keeps dot products, so the output need not be turned forward again.
     alignment = jnp.sum(d_out.astype(wide) * out.astype(wide), axis=-1)
+    # The cotangent of a query with no keys may be NaN, as it often is on padding.
     delta = jnp.where(lse_of_keys == -jnp.inf, 0, alignment) - d_lse
     sink_weight = share(sinks[:, None], lse)
     d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
 
-    def run(kv: jax.Array, selection: Selection) -> tuple[jax.Array, jax.Array]:
+    def run(keys: Keys) -> tuple[jax.Array, jax.Array]:
         return options.backend.backward(
-            query, kv, selection, d_out, lse, delta, scale=options.scale
+            query, *keys, d_out, lse, delta, angles, scale=options.scale
         )
 
     if shards.streams:
@@ -112,16 +138,27 @@ def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tup
         def visit(
             so_far: jax.Array, kv: jax.Array, owner: jax.Array
         ) -> tuple[jax.Array, jax.Array]:
-            d_query, d_kv = run(kv, by_owner.held_by(owner))
+            d_query, d_kv = run(Keys(kv, by_owner.held_by(owner)))
             return so_far + d_query.astype(wide), d_kv
 
         d_query, d_kv = shards.circulate_with_sums(
             visit, jnp.zeros_like(query, wide), kv, jnp.zeros_like(kv, wide), _HOPS_PER_PASS
         )
+        if local is not None:
+            from_local, d_local = run(local)
+            d_query += from_local
     else:
-        d_query, d_kv = run(shards.collect(kv), selection)
-        d_kv = shards.return_sums(d_kv)
-    return None, d_query.astype(query.dtype), d_kv.astype(kv.dtype), None, d_sinks
+        whole = shards.collect(kv)
+        d_query, d_both = run(Keys(whole, selection).followed_by(local))
+        d_whole, d_local = jnp.split(d_both, [whole.shape[1]], axis=1)
+        d_kv = shards.return_sums(d_whole)
+    return None, _Inputs(
+        d_query.astype(query.dtype),
+        Keys(d_kv.astype(kv.dtype), _NO_GRADIENT),
+        None if local is None else Keys(d_local.astype(kv.dtype), _NO_GRADIENT),
+        d_sinks,
+        None,
+    )
 
 
 _attend.defvjp(_forward, _backward)

@@ -14,6 +14,7 @@ from jaxdsa._src.ops.blocks import (
     wide_type,
     window_width,
 )
+from jaxdsa._src.sequence.rope import rotate_last
 from jaxdsa._src.sequence.selection import Selection, fold_batch
 
 
@@ -22,6 +23,7 @@ def forward(
     kv: jax.Array,
     selection: Selection,
     sinks: jax.Array,
+    inverse_angles: jax.Array | None,
     *,
     scale: float,
     value_dim: int,
@@ -30,7 +32,7 @@ def forward(
     rows = fold_batch(kv)
 
     def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
-        query, selection, sinks = inputs
+        query, selection, sinks, angles = inputs
 
         def visit(so_far: Partial, window: Window) -> Partial:
             keys = window.gather(rows)
@@ -42,10 +44,11 @@ def forward(
             return so_far.merge(Partial(out, (top + jnp.log(total))[..., 0]))
 
         whole = fold_windows(visit, Partial.empty(query, value_dim), selection)
-        return None, (whole.with_sinks(sinks).astype(query.dtype), whole.lse)
+        return None, (rotate_last(whole.with_sinks(sinks), angles).astype(query.dtype), whole.lse)
 
     sinks = jnp.repeat(sinks, query.shape[1], axis=0)
-    inputs = fold_batch(query), selection.folded(kv.shape[1]), sinks
+    angles = None if inverse_angles is None else -fold_batch(inverse_angles)
+    inputs = fold_batch(query), selection.folded(kv.shape[1]), sinks, angles
     _, (out, lse) = scan_queries(block, None, inputs, query_bytes(query, selection))
     return out.reshape(*query.shape[:3], value_dim), lse.reshape(query.shape[:3])
 
@@ -57,6 +60,7 @@ def backward(
     d_out: jax.Array,
     lse: jax.Array,
     delta: jax.Array,
+    inverse_angles: jax.Array | None,
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
@@ -64,7 +68,8 @@ def backward(
     rows, wide, value_dim = fold_batch(kv), wide_type(kv.dtype), d_out.shape[-1]
 
     def block(d_rows: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
-        selection, (query, d_out, lse, delta) = inputs
+        selection, (query, d_out, lse, delta, angles) = inputs
+        d_out = rotate_last(d_out, angles)
         # One product gives a row's gradient as a key and as a value.
         as_wide_as_keys = jnp.pad(d_out, ((0, 0), (0, 0), (0, query.shape[-1] - value_dim)))
         both_roles = jnp.concatenate([query, as_wide_as_keys], axis=1)
@@ -80,7 +85,8 @@ def backward(
         d_rows, d_query = fold_windows(visit, (d_rows, jnp.zeros_like(query, wide)), selection)
         return d_rows, d_query.astype(query.dtype)
 
-    inputs = selection.folded(kv.shape[1]), jax.tree.map(fold_batch, (query, d_out, lse, delta))
+    per_token = jax.tree.map(fold_batch, (query, d_out, lse, delta, inverse_angles))
+    inputs = selection.folded(kv.shape[1]), per_token
     d_rows, d_query = scan_queries(
         block, jnp.zeros_like(rows, wide), inputs, query_bytes(query, selection)
     )

@@ -36,7 +36,7 @@ def loss_options(
 ) -> LossOptions:
     limits = {"key_width": (dim, WIDEST_KEY), "index_width": (index_dim, WIDEST_INDEX_KEY)}
     widest = max(dtypes, key=lambda dtype: jnp.dtype(dtype).itemsize)
-    return LossOptions(scale, choose("indexer_loss", implementation, widest, **limits))
+    return LossOptions(scale, choose("indexer_loss", implementation, widest, None, **limits))
 
 
 class Indexer(NamedTuple):

@@ -82,5 +82,5 @@ def _select(
     ratio: int,
     options: TopkOptions,
 ) -> jax.Array:
-    visible = shards.visible_rows(segment_ids, ratio)
+    visible = shards.visible_rows(segment_ids, ratio if ratio > 1 else None)
     return select_rows(shards, query, key, weights, visible, options=options)

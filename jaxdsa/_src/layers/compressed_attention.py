@@ -1,0 +1,180 @@
+"""The attention layer of DeepSeek-V4."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxdsa._src.layers.attention_base import (
+    AttentionAux,
+    AttentionLayer,
+    KernelMetadata,
+    Parts,
+    Plan,
+    Stage,
+    Tokens,
+)
+from jaxdsa._src.layers.compressed_config import (
+    WINDOW,
+    CompressedSparseAttentionConfig,
+    frequencies_of,
+    ratio_of,
+)
+from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
+from jaxdsa._src.ops.attention.core import attend
+from jaxdsa._src.ops.attention.keys import Keys
+from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.ops.loss.terms import Teacher
+from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.groups import Groups
+from jaxdsa._src.parallel.halo import Halo
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.rope import rope_angles, rotate_last
+from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.varying import varying_like
+
+
+class CompressedSparseAttention(AttentionLayer):
+    """Attention over a window of tokens, compressed rows and a sink, under one softmax.
+
+    It is called as `DeepSeekSparseAttention` is, and takes the same arguments and one more. Its
+    `indices` name compressed rows, numbered with the documents' rows end to end. A document
+    shorter than the ratio has none. Under `cp`, only halos and compressed rows travel.
+
+    Args:
+      save_one_output: An attribute that you may change. The output is rotated back inside the
+        attention, and the backward pass keeps it once. If False, the rotation is a step of its
+        own, and both its input and its result are kept.
+    """
+
+    config: CompressedSparseAttentionConfig
+    _SPLIT_BY_HEAD: ClassVar = {"q_b_proj": "_ H", "sinks": "H", "o_a_proj": "_ H", "o_b_proj": "H"}
+
+    def __init__(
+        self,
+        config: CompressedSparseAttentionConfig,
+        *,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        cp: ContextParallel | None = None,
+        implementation: Implementation | None = None,
+        stage: Stage = "sparse",
+        save_one_output: bool = True,
+        kernel_metadata: KernelMetadata | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if not isinstance(config, CompressedSparseAttentionConfig):
+            raise ValueError(f"config must be a CompressedSparseAttentionConfig, got {config!r}.")
+        super().__init__(dtype, cp, implementation, stage)
+        self.config, self.save_one_output = config, save_one_output
+        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
+        hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim
+        grouped = config.o_groups * config.o_lora_rank
+        self.q_a_proj = parts.linear("q_a_proj", hidden, config.q_lora_rank)
+        self.q_a_norm = parts.rms_norm(config.q_lora_rank)
+        self.q_b_proj = parts.linear("q_b_proj", config.q_lora_rank, heads * dim)
+        self.kv_proj = parts.linear("kv_proj", hidden, dim)
+        self.kv_norm = parts.rms_norm(dim)
+        self.sinks = parts.zeros(heads)
+        self.o_a_proj = parts.linear("o_a_proj", heads * dim // config.o_groups, grouped)
+        self.o_b_proj = parts.linear("o_b_proj", grouped, hidden)
+        compresses = config.layer_type != WINDOW
+        self.compressor = Compressor(config, dim, parts, "compressor") if compresses else None
+        self.indexer = CompressedIndexer(config, parts) if config.has_indexer else None
+        parts.check_metadata_was_used()
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        return self.config.head_dim, self.config.head_dim
+
+    def _check_indices(self, *, given: bool) -> None:
+        if given and self.indexer is None:
+            raise ValueError(f"A {self.config.layer_type!r} layer selects nothing: drop indices.")
+
+    def _on_one_rank(
+        self, shards: Shards, tokens: Tokens, plan: Plan
+    ) -> tuple[jax.Array, AttentionAux]:
+        config, x, aux = self.config, tokens.x, AttentionAux()
+        o_a = self.o_a_proj.kernel[...].astype(x.dtype)
+        o_groups = self._own_share(
+            shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1]
+        )
+        angles = varying_like(rope_angles(tokens.positions, frequencies_of(config)), x)
+        query_latent = self.q_a_norm(self.q_a_proj(x))
+        query = self.q_b_proj(query_latent).reshape(*x.shape[:2], -1, config.head_dim)
+        query = _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles)))
+        window = self._window(shards, tokens, angles)
+        run = functools.partial(
+            attend,
+            sinks=self.sinks[...],
+            inverse_angles=angles if self.save_one_output else None,
+            options=plan.attention,
+        )
+
+        if self.compressor is None:
+            out, _ = run(dataclasses.replace(shards, axis=None), query, *window)
+        else:
+            groups = Groups.of(shards, tokens.segment_ids, ratio_of(config))
+            pooling = Pooling.of(shards, groups, tokens, config)
+            rows, indexer, indices = self.compressor(x, pooling), None, None
+            visible = shards.visible_rows(tokens.segment_ids, groups.ratio)
+            attended = Selection(ranges=(visible,), longest_ranges=(groups.shards.layout.length,))
+            if self._uses_indexer:
+                indexer = self.indexer(x, query_latent, angles, pooling)
+                given = tokens.indices
+                if given is not None:
+                    given = jnp.where(given < groups.count[:, None, None], given, -1)
+                indices, attended = plan.choose_keys(groups.shards, indexer, attended, given)
+            out, lse = run(groups.shards, query, rows, attended, local=window)
+            if indexer is not None:
+                teacher = Teacher(query, rows, lse)
+                aux = plan.aux(
+                    groups.shards, indexer, teacher, indices, attended, has_other_keys=True
+                )
+
+        if not self.save_one_output:
+            out = rotate_last(out, -angles)
+        return self.o_b_proj(_project_groups(out, o_a.reshape(len(o_a), o_groups, -1))), aux
+
+    def _window(self, shards: Shards, tokens: Tokens, angles: jax.Array) -> Keys:
+        size = min(self.config.sliding_window, shards.layout.length)
+        halo = Halo(shards, size - 1)
+        kv = halo.extend(rotate_last(self.kv_norm(self.kv_proj(tokens.x)), angles))
+        first, last = shards.visible_rows(tokens.segment_ids)
+        stop = jnp.broadcast_to(halo.places() + 1, last.shape)
+        start = stop - jnp.minimum(last - first, size)
+        return Keys(kv, Selection(ranges=((start, stop),), longest_ranges=(size,)))
+
+
+@jax.checkpoint  # Else the reshaped output is kept beside the one that the attention keeps.
+def _project_groups(out: jax.Array, kernel: jax.Array) -> jax.Array:
+    by_group = out.reshape(*out.shape[:2], kernel.shape[1], -1)
+    return lax.collapse(jnp.einsum("btgc,cgr->btgr", by_group, kernel), 2)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _normalize_and_rotate(epsilon: float, query: jax.Array, angles: jax.Array) -> jax.Array:
+    """Its gradient needs only its result, which the attention keeps anyway."""
+    return _query_forward(epsilon, query, angles)[0]
+
+
+def _query_forward(epsilon: float, query: jax.Array, angles: jax.Array) -> tuple[jax.Array, Any]:
+    wide = query.astype(wide_type(query.dtype))
+    factor = lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + epsilon)
+    result = rotate_last(wide * factor, angles).astype(query.dtype)
+    return result, (result, factor, angles)
+
+
+def _query_backward(epsilon: float, residuals: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+    result, factor, angles = residuals
+    unit, d_unit = result.astype(factor.dtype), cotangent.astype(factor.dtype)
+    across = d_unit - unit * (d_unit * unit).mean(axis=-1, keepdims=True)
+    return rotate_last(across * factor, -angles).astype(result.dtype), None
+
+
+_normalize_and_rotate.defvjp(_query_forward, _query_backward)

@@ -1,0 +1,81 @@
+"""DeepSeek-V4's layer under context parallelism."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdsa
+from jaxdsa import ContextParallel
+from tests.layers.support import results_and_gradients, small_v4
+from tests.support import XLA, across_ranks, assert_close, cpu_mesh, normal, primitives, ranks_available
+
+
+def packed(lengths, tokens, ranks, layout):
+    documents = map(np.ones, lengths)
+    _, ids, offsets = jaxdsa.pack_documents(documents, tokens, num_shards=ranks, layout=layout)
+    return (normal(0, *ids.shape, 20), normal(1, *ids.shape, 20), ids), offsets
+
+
+def check(path, kind, cp, ranks, lengths, tokens, **options):
+    arrays, offsets = packed(lengths, tokens, ranks, cp.layout)
+    new = functools.partial(small_v4, kind, dtype=path.dtype, implementation=path.implementation, **options)
+    want = jax.jit(results_and_gradients)(new(), *arrays)
+    wrap = functools.partial(across_ranks, cp=cp, ranks=ranks, offsets=offsets)
+    with ranks_available(ranks):
+        run = functools.partial(results_and_gradients, wrap=wrap, document_offsets=offsets)
+        got = jax.jit(run)(new(cp=cp), *arrays)
+    np.testing.assert_array_equal(got[1].indices, want[1].indices)
+    assert_close(got, want, path.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "layout", "exchange", "stage"),
+    [
+        ("window", 2, "zigzag", "ring", "sparse"),
+        ("window", 3, "contiguous", "streaming", "sparse"),
+        ("window", 4, "zigzag_per_document", "all_gather", "sparse"),
+        ("window", 8, "zigzag", "streaming", "sparse"),
+        ("sparse", 2, "zigzag_per_document", "streaming", "sparse"),
+        ("sparse", 3, "zigzag", "streaming", "warmup"),
+        ("sparse", 4, "contiguous", "all_gather", "sparse"),
+        ("sparse", 8, "zigzag", "ring", "sparse"),
+        ("heavy", 2, "contiguous", "ring", "sparse"),
+        ("heavy", 3, "zigzag", "all_gather", "sparse"),
+        ("heavy", 4, "zigzag_per_document", "ring", "sparse"),
+        ("heavy", 8, "contiguous", "streaming", "sparse"),
+    ],
+)
+def test_packed_rows_equal_one_device(path, kind, ranks, layout, exchange, stage):
+    cp, changes = ContextParallel("cp", layout=layout, exchange=exchange), {}
+    if kind == "heavy":
+        changes["compress_ratio"] = 11
+    check(path, kind, cp, ranks, [1, 2, 7, 22, 45, 3], 48, stage=stage, changes=changes)
+
+
+def test_windows_and_groups_that_span_ranks(path):
+    cp = ContextParallel("cp", exchange="streaming")
+    check(path, "heavy", cp, 8, [256, 30, 200], 256, changes={"sliding_window": 128})
+
+
+def test_data_head_and_context_axes():
+    cp = ContextParallel("cp", layout="zigzag_per_document", batch_axis="data", head_axis="heads")
+    arrays, offsets = packed([30, 3, 41], 48, 2, cp.layout)
+    layout = {"num_shards": 2, "layout": cp.layout, "document_offsets": offsets}
+    run = jax.jit(results_and_gradients)
+    want = run(small_v4("sparse"), *arrays)
+    with jax.set_mesh(cpu_mesh(True, data=2, heads=2, cp=2)):
+        stored = jax.device_put(jaxdsa.to_layout(arrays, **layout), jax.P("data", "cp"))
+        *tokens, gradients = jax.device_get(run(small_v4("sparse", cp=cp), *stored, document_offsets=offsets))
+    assert_close((*jaxdsa.from_layout(tokens, **layout), gradients), want, XLA.tolerance)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("window", {14}), ("sparse", {14, 258}), ("heavy", {14, 254, 10})])
+def test_only_halos_and_compressed_rows_travel(kind, rows):
+    """A shard has 1,024 tokens in two pieces. Each piece has a halo of 7, or 127 for its groups."""
+    x = jax.ShapeDtypeStruct((1, 4096, 20), "float32")
+    with jax.set_mesh(cpu_mesh(cp=4)):
+        jaxpr = jax.make_jaxpr(results_and_gradients)(small_v4(kind, cp=ContextParallel("cp")), x, x)
+    sent = [step.invars[0].aval for step in primitives(jaxpr) if step.primitive.name in ("ppermute", "all_gather")]
+    assert {array.shape[1] for array in sent if array.dtype == "float32"} == rows
