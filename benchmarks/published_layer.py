@@ -21,7 +21,8 @@ def both_passes(layer, x, d_y, **packing):
 
     def objective(layer, x):
         y, aux = layer(x, **packing)
-        return jnp.vdot(y, d_y, preferred_element_type=jnp.float32) + aux.indexer_loss.mean(), y
+        loss = 0 if aux.indexer_loss is None else aux.indexer_loss.mean()
+        return jnp.vdot(y, d_y, preferred_element_type=jnp.float32) + loss, y
 
     gradients, y = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
     return y, gradients

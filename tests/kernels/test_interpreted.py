@@ -84,7 +84,9 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
     selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
 
     def both_passes(backend):
-        out, lse = backend.forward(query, jnp.asarray(kv), selection, normal(2, 2, 2), None, **options)
+        out, lse = backend.forward(
+            query, jnp.asarray(kv), selection, normal(2, 2, 2), None, **options
+        )
         return (
             out,
             lse,

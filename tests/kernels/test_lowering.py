@@ -9,8 +9,13 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
-from tests.layers.support import results_and_gradients
+from jaxdsa.nnx import (
+    CompressedSparseAttention,
+    CompressedSparseAttentionConfig,
+    DeepSeekSparseAttention,
+    DeepSeekSparseAttentionConfig,
+)
+from tests.layers.support import results_and_gradients, small_v4
 from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
 
 V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
@@ -25,6 +30,8 @@ NAMES = {
     ("config", "exchange", "stage", "dtype"),
     [
         (V32, "ring", "sparse", jnp.bfloat16),
+        (CompressedSparseAttentionConfig.v4_flash(2), "ring", "sparse", jnp.bfloat16),
+        (CompressedSparseAttentionConfig.v4_pro(2), "streaming", "warmup", jnp.bfloat16),
         (GLM, "streaming", "warmup", jnp.float16),
         (
             dataclasses.replace(V32, index_fp8=True, index_topk=777),
@@ -36,9 +43,9 @@ NAMES = {
 )
 def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype):
     cp = ContextParallel("cp", exchange=exchange, head_axis="heads")
-    layer = nnx.eval_shape(
-        lambda: DeepSeekSparseAttention(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0))
-    )
+    v4 = isinstance(config, CompressedSparseAttentionConfig)
+    kind = CompressedSparseAttention if v4 else DeepSeekSparseAttention
+    layer = nnx.eval_shape(lambda: kind(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0)))
     x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
     with as_if_on(cp=4, heads=2):
         text = (
@@ -59,3 +66,13 @@ def test_kernels_in_loops_lower_under_vmap():
     with as_if_on():
         traced = jax.jit(jax.vmap(loss(jaxdsa))).trace(*rows)
     assert "indexer_loss_gradients" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_new_jax
+@pytest.mark.parametrize("stage", ["sparse", "warmup"])
+def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
+    layer, x = small_v4("sparse", stage=stage, dtype=jnp.bfloat16), jnp.ones((1, 40, 20))
+    gradient = jax.grad(lambda layer, x: layer(x)[1].indexer_loss.sum(), (0, 1))
+    with as_if_on():
+        text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "indexer_loss_gradients" in text and "sparse_attention_weights" not in text

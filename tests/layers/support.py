@@ -5,7 +5,13 @@ import dataclasses
 import jax
 from flax import nnx
 
-from jaxdsa.nnx import CompressedSparseAttention, CompressedSparseAttentionConfig, DeepSeekSparseAttention, DeepSeekSparseAttentionConfig, Yarn
+from jaxdsa.nnx import (
+    CompressedSparseAttention,
+    CompressedSparseAttentionConfig,
+    DeepSeekSparseAttention,
+    DeepSeekSparseAttentionConfig,
+    Yarn,
+)
 from tests.support import normal
 
 CONFIG = DeepSeekSparseAttentionConfig(

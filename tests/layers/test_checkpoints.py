@@ -127,7 +127,15 @@ def test_v4_under_its_published_names_and_fields(tmp_path, case, ratio):
 
     scaling = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65_536}
     absent = dict.fromkeys(["layer_types", "compress_rates", "rope_parameters"])
-    save(tmp_path, case, edit, num_hidden_layers=2, compress_ratios=[0, ratio], rope_scaling=scaling, **absent)
+    save(
+        tmp_path,
+        case,
+        edit,
+        num_hidden_layers=2,
+        compress_ratios=[0, ratio],
+        rope_scaling=scaling,
+        **absent,
+    )
     got, want = load_layer(tmp_path, 1), load_layer(DATA / case)
     assert got.config == want.config
     chex.assert_trees_all_equal(by_name(got), by_name(want))

@@ -63,6 +63,7 @@ def test_a_sink_changes_the_indexers_target(path):
 
 
 @every_kind
+@pytest.mark.slow
 def test_each_layer_uses_one_rotary_base(kind):
     def changes_output(**changes):
         return (call(small_v4(kind, changes=changes), X)[0] != call(small_v4(kind), X)[0]).any()
@@ -86,13 +87,17 @@ def test_the_warm_up_is_dense_and_replayed_indices_are_used(path):
 
 
 def test_the_saving_changes_only_rounding(path):
-    on, off = (run(layer_on(path, "sparse", save_one_output=saves), X, COTANGENT, IDS) for saves in (True, False))
+    on, off = (
+        run(layer_on(path, "sparse", save_one_output=saves), X, COTANGENT, IDS)
+        for saves in (True, False)
+    )
     assert_close(on, off, path.tolerance)
 
 
 @pytest.mark.parametrize("scanned", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "stage"), [("window", "sparse"), ("sparse", "sparse"), ("sparse", "warmup"), ("heavy", "sparse")]
+    ("kind", "stage"),
+    [("window", "sparse"), ("sparse", "sparse"), ("sparse", "warmup"), ("heavy", "sparse")],
 )
 def test_the_backward_pass_keeps_the_query_and_one_output(path, kind, stage, scanned):
     depth, head_sized = 5 if scanned else 1, X[..., 0].size * 6 * 14
@@ -127,8 +132,18 @@ def test_new_packings_compile_nothing(path):
 
 def test_presets():
     config, (window, sparse, heavy) = CompressedSparseAttentionConfig, V4_TYPES.values()
-    assert [config.v4_flash(layer).layer_type for layer in (1, 2, 3, 42)] == [window, sparse, heavy, sparse]
-    assert [config.v4_pro(layer).layer_type for layer in (0, 1, 2, 3)] == [heavy, heavy, sparse, heavy]
+    assert [config.v4_flash(layer).layer_type for layer in (1, 2, 3, 42)] == [
+        window,
+        sparse,
+        heavy,
+        sparse,
+    ]
+    assert [config.v4_pro(layer).layer_type for layer in (0, 1, 2, 3)] == [
+        heavy,
+        heavy,
+        sparse,
+        heavy,
+    ]
 
 
 @pytest.mark.parametrize(

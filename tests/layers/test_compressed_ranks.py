@@ -9,7 +9,15 @@ import pytest
 import jaxdsa
 from jaxdsa import ContextParallel
 from tests.layers.support import results_and_gradients, small_v4
-from tests.support import XLA, across_ranks, assert_close, cpu_mesh, normal, primitives, ranks_available
+from tests.support import (
+    XLA,
+    across_ranks,
+    assert_close,
+    cpu_mesh,
+    normal,
+    primitives,
+    ranks_available,
+)
 
 
 def packed(lengths, tokens, ranks, layout):
@@ -20,7 +28,9 @@ def packed(lengths, tokens, ranks, layout):
 
 def check(path, kind, cp, ranks, lengths, tokens, **options):
     arrays, offsets = packed(lengths, tokens, ranks, cp.layout)
-    new = functools.partial(small_v4, kind, dtype=path.dtype, implementation=path.implementation, **options)
+    new = functools.partial(
+        small_v4, kind, dtype=path.dtype, implementation=path.implementation, **options
+    )
     want = jax.jit(results_and_gradients)(new(), *arrays)
     wrap = functools.partial(across_ranks, cp=cp, ranks=ranks, offsets=offsets)
     with ranks_available(ranks):
@@ -47,6 +57,7 @@ def check(path, kind, cp, ranks, lengths, tokens, **options):
         ("heavy", 8, "contiguous", "streaming", "sparse"),
     ],
 )
+@pytest.mark.slow
 def test_packed_rows_equal_one_device(path, kind, ranks, layout, exchange, stage):
     cp, changes = ContextParallel("cp", layout=layout, exchange=exchange), {}
     if kind == "heavy":
@@ -67,15 +78,25 @@ def test_data_head_and_context_axes():
     want = run(small_v4("sparse"), *arrays)
     with jax.set_mesh(cpu_mesh(True, data=2, heads=2, cp=2)):
         stored = jax.device_put(jaxdsa.to_layout(arrays, **layout), jax.P("data", "cp"))
-        *tokens, gradients = jax.device_get(run(small_v4("sparse", cp=cp), *stored, document_offsets=offsets))
+        *tokens, gradients = jax.device_get(
+            run(small_v4("sparse", cp=cp), *stored, document_offsets=offsets)
+        )
     assert_close((*jaxdsa.from_layout(tokens, **layout), gradients), want, XLA.tolerance)
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("window", {14}), ("sparse", {14, 258}), ("heavy", {14, 254, 10})])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("window", {14}), ("sparse", {14, 258}), ("heavy", {14, 254, 10})]
+)
 def test_only_halos_and_compressed_rows_travel(kind, rows):
     """A shard has 1,024 tokens in two pieces. Each piece has a halo of 7, or 127 for its groups."""
     x = jax.ShapeDtypeStruct((1, 4096, 20), "float32")
     with jax.set_mesh(cpu_mesh(cp=4)):
-        jaxpr = jax.make_jaxpr(results_and_gradients)(small_v4(kind, cp=ContextParallel("cp")), x, x)
-    sent = [step.invars[0].aval for step in primitives(jaxpr) if step.primitive.name in ("ppermute", "all_gather")]
+        jaxpr = jax.make_jaxpr(results_and_gradients)(
+            small_v4(kind, cp=ContextParallel("cp")), x, x
+        )
+    sent = [
+        step.invars[0].aval
+        for step in primitives(jaxpr)
+        if step.primitive.name in ("ppermute", "all_gather")
+    ]
     assert {array.shape[1] for array in sent if array.dtype == "float32"} == rows

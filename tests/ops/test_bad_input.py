@@ -39,8 +39,16 @@ PER_DOCUMENT = ContextParallel("cp", layout="zigzag_per_document")
         ("sparse_mla", {"indices": INDICES.astype("f")}, "integer type, got float32"),
         ("sparse_mla", {"indices": INDICES[..., :0]}, "no empty axis"),
         ("sparse_mla", {"sinks": np.ones(2)}, "H = 3"),
-        ("sparse_mla", {"inverse_rope": InverseRope(INDICES[..., 0], np.ones(3))}, "6 channels, but the value has 4"),
-        ("sparse_mla", {"inverse_rope": InverseRope(INDICES[:, :3, 0], np.ones(1))}, "positions.*T = 8"),
+        (
+            "sparse_mla",
+            {"inverse_rope": InverseRope(INDICES[..., 0], np.ones(3))},
+            "6 channels, but the value has 4",
+        ),
+        (
+            "sparse_mla",
+            {"inverse_rope": InverseRope(INDICES[:, :3, 0], np.ones(1))},
+            "positions.*T = 8",
+        ),
         ("sparse_mla", {"inverse_rope": (INDICES[..., 0], np.ones(1))}, "jaxdsa.InverseRope"),
         ("sparse_mla", {"value_dim": 5}, "at most the width of kv, 4; got 5"),
         ("sparse_mla", {"scale": float("nan")}, "positive Python number"),

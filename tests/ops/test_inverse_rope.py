@@ -17,7 +17,13 @@ from tests.support import (
 
 @pytest.mark.parametrize(
     ("heads", "widths", "pairs"),
-    [(1, (96, 64), 32), (2, (512, 512), 32), (8, (24, 16), 1), (24, (300, 270), 60), (96, (576, 512), 32)],
+    [
+        (1, (96, 64), 32),
+        (2, (512, 512), 32),
+        (8, (24, 16), 1),
+        (24, (300, 270), 60),
+        (96, (576, 512), 32),
+    ],
 )
 def test_any_heads_and_rotary_width(path, heads, widths, pairs):
     inputs, indices, cotangent, options = attention_case(path, 7, heads, 130, widths, batch=2)
@@ -33,7 +39,10 @@ def test_an_odd_value_width():
 def test_other_channels_keep_their_bits_and_sinks_may_be_infinite(path):
     (query, kv, _), indices, _, options = attention_case(path, 7, 3, 70, (512, 512))
     options |= {"sinks": np.float32([-np.inf, 0, np.inf]), "implementation": path.implementation}
-    plain, turned = (jaxdsa.sparse_mla(query, kv, indices, **o) for o in (options, with_rotation(options, indices, 20)))
+    plain, turned = (
+        jaxdsa.sparse_mla(query, kv, indices, **o)
+        for o in (options, with_rotation(options, indices, 20))
+    )
     np.testing.assert_array_equal(turned[..., :-40], plain[..., :-40])
     assert (turned[:, :, :2, -40:] != plain[:, :, :2, -40:]).mean() > 0.9
     assert not turned[:, :, 2].any()
@@ -61,7 +70,17 @@ def test_positions_travel_with_their_tokens(path):
 
     def run(query, kv, indices, positions, **placement):
         rope = jaxdsa.InverseRope(positions, frequencies)
-        return jaxdsa.sparse_mla(query, kv, indices, inverse_rope=rope, implementation=path.implementation, **options, **placement)
+        return jaxdsa.sparse_mla(
+            query,
+            kv,
+            indices,
+            inverse_rope=rope,
+            implementation=path.implementation,
+            **options,
+            **placement,
+        )
 
-    got = on_ranks(run, ContextParallel("cp", exchange="streaming"), 3, None, query, kv, indices, positions)
+    got = on_ranks(
+        run, ContextParallel("cp", exchange="streaming"), 3, None, query, kv, indices, positions
+    )
     assert_close(got, reference.sparse_mla(query, kv, indices, **turned), path.tolerance)

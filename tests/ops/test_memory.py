@@ -55,6 +55,7 @@ def temporary_bytes(name, path, tokens):
 @pytest.mark.parametrize(
     "name", ["selection", "attention", "sparse loss", "dense loss", "warm-up layer"]
 )
+@pytest.mark.slow
 def test_temporaries_are_linear_in_the_tokens(path, name):
     short, medium, long = (temporary_bytes(name, path, tokens) for tokens in (6400, 32_000, 64_000))
     assert long <= 11 * short

@@ -50,6 +50,7 @@ def check(path, cp, ranks, ids, offsets=None, topk=5):
     assert_close(got, want, path.tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=2)

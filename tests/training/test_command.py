@@ -62,19 +62,21 @@ def test_it_learns_real_text_and_the_indexer_learns_to_select():
     assert figure("at the end", report) > 2 * figure("random", report)
 
 
+@pytest.mark.slow
 def test_v4_learns_on_two_ranks():
     options = "--model", "v4", "--cp", "2", "--layout", "zigzag_per_document", "--steps", "80"
     ((report, _),) = finish(start(*options, "--batch-size", "4"))
     assert figure("held-out loss", report) < figure("byte entropy", report) - 0.2
 
 
+@pytest.mark.slow
 def test_four_ranks_reach_the_losses_of_one(alone):
     ((report, _),) = finish(start(*SHORT, "--cp", "4"))
     assert "4 x cpu" in report
     assert losses(report) == pytest.approx(alone, abs=2e-3)
 
 
-@pytest.mark.parametrize("launcher", ["options", "slurm"])
+@pytest.mark.parametrize("launcher", ["options", pytest.param("slurm", marks=pytest.mark.slow)])
 def test_two_processes_reach_the_losses_of_one(alone, launcher):
     port = free_port()
 

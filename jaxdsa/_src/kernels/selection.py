@@ -72,7 +72,8 @@ class TileWalk:
             rows = plgpu.broadcasted_iota(jnp.int32, (slots.size,), 0, layout=layout)
             rows += start + (step - first_step) * TILE + slots.start
             rows = jnp.where(rows < stop, rows, -1)
-            ids = rows if ids is None else jnp.where(step < first_step, ids, rows)
+            earlier = jnp.where(step < first_step, -1, 0)  # Pallas cannot select by a scalar.
+            ids = rows if ids is None else (ids & earlier) | (rows & ~earlier)
         return jnp.asarray(ids)
 
     def only_real(self, step: Any, ids: jax.Array) -> jax.Array:

@@ -59,6 +59,7 @@ class Window(NamedTuple):
         return self.ids >= 0
 
     def gather(self, rows: jax.Array) -> jax.Array:
+        rows = jnp.asarray(rows)  # Outside `jit`, a residual can still be NumPy's.
         return rows.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def add_to(self, rows: jax.Array, update: jax.Array) -> jax.Array:

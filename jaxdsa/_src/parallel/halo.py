@@ -28,6 +28,8 @@ class Halo:
     def places(self, rank: Any = None) -> jax.Array:
         """Where the rank's own tokens stand in the extended shard: [B or 1, T]."""
         rows = self.shards.layout.rows(self.shards.rank if rank is None else rank)
+        if self.shards.axis is None:
+            return rows
         new_rows = jnp.minimum(jnp.diff(rows, axis=1, prepend=-1), self.reach + 1)
         return jnp.cumsum(new_rows, axis=1, dtype=jnp.int32) - 1
 

@@ -118,9 +118,11 @@ def divergence(
 ) -> jax.Array:
     """One rank's loss: sparse over a list, or dense over one range."""
     teacher = teacher._replace(lse=teacher.lse.astype(wide_type(teacher.query.dtype)))
-    teacher = lax.stop_gradient(teacher)
+    query, teacher = teacher.query, lax.stop_gradient(teacher)
     # The teacher alone differs along the head axis; what the indexer sees of it is summed there.
     indexer, selection = varying_like((indexer, selection), shards.rank)
     if selection.indices is None:
+        # It gives the query no gradient either, and would keep a stopped one as a second array.
+        teacher = teacher._replace(query=query)
         return dense_loss(options, shards, indexer, teacher, selection.ranges[0])
     return sparse_loss(options, shards, indexer, teacher, selection)
