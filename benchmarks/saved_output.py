@@ -83,8 +83,8 @@ def relative_errors(got, want):
         ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
         return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
-    d_layer, d_x = jax.tree.map(error, got, want)
-    return f"input {d_x:.2e}, worst parameter {max(jax.tree.leaves(d_layer)):.2e}"
+    *d_layer, d_x = map(error, jax.tree.leaves(got), jax.tree.leaves(want))
+    return f"input {d_x:.2e}, worst parameter {max(d_layer):.2e}"
 
 
 def main():

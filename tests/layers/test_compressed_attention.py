@@ -23,8 +23,8 @@ def layer_on(path, kind, **options):
 
 
 @every_kind
-def test_documents_stand_alone_and_padding_may_hold_nan(path, kind):
-    layer, padding = layer_on(path, kind), IDS == 0
+def test_documents_stand_alone_and_padding_may_hold_nan(precise_path, kind):
+    layer, padding = layer_on(precise_path, kind), IDS == 0
     y, _, d_x, _ = got = run(layer, np.where(padding[..., None], np.nan, X), COTANGENT, IDS)
     chex.assert_tree_all_finite(got)
     assert not (y[padding].any() or d_x[padding].any())
@@ -35,7 +35,7 @@ def test_documents_stand_alone_and_padding_may_hold_nan(path, kind):
         ids = segments([-start, size, start + size - 144], [-144])
         alone = run(layer, *(np.concatenate([array] * 2) for array in moved), ids)
         want = [array[0, start : start + size] for array in (alone[0], alone[2])]
-        assert_close([y[0, document], d_x[0, document]], want, path.tolerance)
+        assert_close([y[0, document], d_x[0, document]], want, precise_path.tolerance)
 
 
 def test_a_position_sees_the_groups_that_have_ended(path):
@@ -72,26 +72,26 @@ def test_each_layer_uses_one_rotary_base(kind):
     assert not changes_output(**{"compress_rope_theta" if kind == "window" else "rope_theta": 50.0})
 
 
-def test_the_warm_up_is_dense_and_replayed_indices_are_used(path):
-    everything = layer_on(path, "sparse", changes={"index_topk": 36})
+def test_the_warm_up_is_dense_and_replayed_indices_are_used(precise_path):
+    everything = layer_on(precise_path, "sparse", changes={"index_topk": 36})
     y, aux = call(everything, X, segment_ids=IDS)
-    warm_y, warm = call(layer_on(path, "sparse", stage="warmup"), X, segment_ids=IDS)
-    assert_close((warm_y, warm.indexer_loss), (y, aux.indexer_loss), path.tolerance)
+    warm_y, warm = call(layer_on(precise_path, "sparse", stage="warmup"), X, segment_ids=IDS)
+    assert_close((warm_y, warm.indexer_loss), (y, aux.indexer_loss), precise_path.tolerance)
     rows = (aux.indices >= 0).sum(axis=-1)
-    assert_close(warm.captured[rows <= 3], (rows > 0)[rows <= 3], path.tolerance)
+    assert_close(warm.captured[rows <= 3], (rows > 0)[rows <= 3], precise_path.tolerance)
     assert (warm.captured[rows > 9] < 0.9).all()
 
     beyond = np.where(aux.indices < 0, 35, aux.indices)  # No document has this row.
-    replayed = call(layer_on(path, "sparse"), X, segment_ids=IDS, indices=beyond)
-    assert_close(replayed, (y, aux), path.tolerance)
+    replayed = call(layer_on(precise_path, "sparse"), X, segment_ids=IDS, indices=beyond)
+    assert_close(replayed, (y, aux), precise_path.tolerance)
 
 
-def test_the_saving_changes_only_rounding(path):
+def test_the_saving_changes_only_rounding(precise_path):
     on, off = (
-        run(layer_on(path, "sparse", save_one_output=saves), X, COTANGENT, IDS)
+        run(layer_on(precise_path, "sparse", save_one_output=saves), X, COTANGENT, IDS)
         for saves in (True, False)
     )
-    assert_close(on, off, path.tolerance)
+    assert_close(on, off, precise_path.tolerance)
 
 
 @pytest.mark.parametrize("scanned", [False, True])

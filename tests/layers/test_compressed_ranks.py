@@ -58,16 +58,16 @@ def check(path, kind, cp, ranks, lengths, tokens, **options):
     ],
 )
 @pytest.mark.slow
-def test_packed_rows_equal_one_device(path, kind, ranks, layout, exchange, stage):
+def test_packed_rows_equal_one_device(precise_path, kind, ranks, layout, exchange, stage):
     cp, changes = ContextParallel("cp", layout=layout, exchange=exchange), {}
     if kind == "heavy":
         changes["compress_ratio"] = 11
-    check(path, kind, cp, ranks, [1, 2, 7, 22, 45, 3], 48, stage=stage, changes=changes)
+    check(precise_path, kind, cp, ranks, [1, 2, 7, 22, 45, 3], 48, stage=stage, changes=changes)
 
 
-def test_windows_and_groups_that_span_ranks(path):
+def test_windows_and_groups_that_span_ranks(precise_path):
     cp = ContextParallel("cp", exchange="streaming")
-    check(path, "heavy", cp, 8, [256, 30, 200], 256, changes={"sliding_window": 128})
+    check(precise_path, "heavy", cp, 8, [256, 30, 200], 256, changes={"sliding_window": 128})
 
 
 def test_data_head_and_context_axes():

@@ -1,0 +1,22 @@
+import pathlib
+import re
+
+import chex
+import jax
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_examples_run_and_give_finite_arrays(code):
+    names = {}
+    exec(code, names)
+    arrays = [value for value in names.values() if isinstance(value, jax.Array)]
+    assert arrays
+    chex.assert_tree_all_finite(arrays)
