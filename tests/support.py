@@ -1,6 +1,5 @@
 """Inputs, comparisons and meshes that many tests share."""
 
-import contextlib
 import functools
 import pathlib
 from typing import Any, NamedTuple
@@ -199,32 +198,32 @@ def as_if_on(kind="NVIDIA H100 80GB HBM3", **sizes):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def across_ranks(function, cp, ranks, offsets=None):
-    """`function(*token_arrays)` on stored shards, from and to original order.
+def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False):
+    """`function(*token_arrays, cp=, document_offsets=)` under `cp`, from and to original order.
 
-    The ranks are the devices of `ranks_available`, or on a GPU a `vmap` axis.
+    The ranks are CPU devices, or on a GPU a `vmap` axis. The results are token arrays, but for the
+    last one if it holds the gradients of parameters.
     """
     layout = {"num_shards": ranks, "layout": cp.layout, "document_offsets": offsets}
 
+    def run(*arrays):
+        results = function(*arrays, cp=cp, document_offsets=offsets)
+        return (results[:-1], results[-1]) if ends_with_gradients else (results, None)
+
     def as_vmap_axis(*arrays):
         split = jax.tree.map(lambda x: x.reshape(len(x), ranks, -1, *x.shape[2:]), arrays)
-        results = jax.vmap(function, 1, 1, axis_name=cp.axis_name)(*split)
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
+        tokens, gradients = jax.vmap(run, 1, (1, 0), axis_name=cp.axis_name)(*split)
+        tokens = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tokens)
+        return tokens, jax.tree.map(lambda x: x.sum(axis=0), gradients)
 
-    run = as_vmap_axis if jax.default_backend() == "gpu" else function
-    return lambda *arrays: jaxdsa.from_layout(run(*jaxdsa.to_layout(arrays, **layout)), **layout)
-
-
-def ranks_available(ranks):
-    on_gpu = jax.default_backend() == "gpu"
-    return contextlib.nullcontext() if on_gpu else jax.set_mesh(cpu_mesh(cp=ranks))
-
-
-def on_ranks(function, cp, ranks, offsets, *arrays):
-    """Runs `function(*arrays, cp=, document_offsets=)` with `across_ranks`."""
-    bound = functools.partial(function, cp=cp, document_offsets=offsets)
-    with ranks_available(ranks):
-        return jax.device_get(jax.jit(across_ranks(bound, cp, ranks, offsets))(*arrays))
+    stored = jaxdsa.to_layout(arrays, **layout)
+    if jax.default_backend() == "gpu":
+        tokens, gradients = jax.jit(as_vmap_axis)(*stored)
+    else:
+        with jax.set_mesh(cpu_mesh(**{cp.axis_name: ranks})):
+            tokens, gradients = jax.jit(run)(*stored)
+    tokens = jaxdsa.from_layout(jax.device_get(tokens), **layout)
+    return (*tokens, gradients) if ends_with_gradients else tokens
 
 
 def primitives(jaxpr):

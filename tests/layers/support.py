@@ -69,11 +69,11 @@ def by_name(layer):
     }
 
 
-def results_and_gradients(layer, x, cotangent, segment_ids=None, wrap=lambda f: f, **arguments):
+def results_and_gradients(layer, x, cotangent, segment_ids=None, **arguments):
     """Output, aux, and the gradients of input and parameters for both objectives at once."""
 
     def objective(layer, x):
-        y, aux = wrap(lambda x, ids: layer(x, segment_ids=ids, **arguments))(x, segment_ids)
+        y, aux = layer(x, segment_ids=segment_ids, **arguments)
         loss = 0 if aux.indexer_loss is None else aux.indexer_loss.sum()
         return (y * cotangent).sum() + loss, (y, aux)
 

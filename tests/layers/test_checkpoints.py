@@ -117,7 +117,9 @@ def test_v4_under_its_published_names_and_fields(tmp_path, case, ratio):
         r"compressor\.kv_norm": "compressor.norm",
         r"([qo])_([ab])_proj": r"w\1_\2",
         r"(kv|gate)_proj": r"w\1",
-        "q_a_norm": "q_norm", "sinks": "attn_sink", "position_bias": "ape",
+        "q_a_norm": "q_norm",
+        "sinks": "attn_sink",
+        "position_bias": "ape",
     }
 
     def edit(tensors):

@@ -11,12 +11,11 @@ from jaxdsa import ContextParallel
 from tests.layers.support import results_and_gradients, small_v4
 from tests.support import (
     XLA,
-    across_ranks,
     assert_close,
     cpu_mesh,
     normal,
+    on_ranks,
     primitives,
-    ranks_available,
 )
 
 
@@ -32,10 +31,12 @@ def check(path, kind, cp, ranks, lengths, tokens, **options):
         small_v4, kind, dtype=path.dtype, implementation=path.implementation, **options
     )
     want = jax.jit(results_and_gradients)(new(), *arrays)
-    wrap = functools.partial(across_ranks, cp=cp, ranks=ranks, offsets=offsets)
-    with ranks_available(ranks):
-        run = functools.partial(results_and_gradients, wrap=wrap, document_offsets=offsets)
-        got = jax.jit(run)(new(cp=cp), *arrays)
+    layer = new(cp=cp)
+
+    def run(*arrays, cp, document_offsets):
+        return results_and_gradients(layer, *arrays, document_offsets=document_offsets)
+
+    got = on_ranks(run, cp, ranks, offsets, *arrays, ends_with_gradients=True)
     np.testing.assert_array_equal(got[1].indices, want[1].indices)
     assert_close(got, want, path.tolerance)
 
