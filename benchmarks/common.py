@@ -66,10 +66,10 @@ def temporary_gigabytes(compiled):
     return compiled.memory_analysis().temp_size_in_bytes / 1e9
 
 
-def report_kernels(function, *arguments):
+def report_kernels(compiled, *arguments):
     """One run's time on the device, by kernel."""
     totals = collections.Counter()
-    for name, duration in profiler.measure(function, aggregate=False)(*arguments)[1]:
+    for name, duration in profiler.measure(compiled, aggregate=False)(*arguments)[1]:
         if ours := re.search(r"(sparse_attention|indexer)_[a-z_]+?(?=_mosaic|_*\d*$)", name):
             totals[ours[0]] += duration
         else:

@@ -129,7 +129,7 @@ def main():
             [[milliseconds(run, samples=3) for run in (on, off)] for _ in range(3)], axis=0
         )
         report(f"{kind}: both passes, saving on, off", "{:8.2f} ms {:8.2f} ms".format(*times))
-        report_kernels(on)
+        report_kernels(on.func, *on.args)
 
 
 if __name__ == "__main__":
