@@ -76,3 +76,12 @@ def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
     with as_if_on():
         text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
     assert "indexer_loss_gradients" in text and "sparse_attention_weights" not in text
+
+
+@needs_new_jax
+def test_the_kernels_lower_in_64_bit_mode():
+    layer, x = small_v4("sparse", dtype=jnp.bfloat16), jnp.ones((1, 40, 20))
+    with jax.enable_x64(True), as_if_on():
+        traced = jax.jit(results_and_gradients).trace(layer, x, x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert {name for name in NAMES if name in text} == NAMES

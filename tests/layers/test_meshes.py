@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -7,7 +8,7 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from tests.layers.support import by_name, results_and_gradients, small_layer
+from tests.layers.support import by_name, results_and_gradients, small_layer, small_v4
 from tests.support import EXCHANGES, LAYOUTS, assert_close, cpu_mesh, normal, primitives
 
 _, IDS, OFFSETS = jaxdsa.pack_documents(
@@ -132,3 +133,20 @@ def test_streaming_grows_with_the_mesh_in_neither_program_nor_keys_held(stage):
         return len(steps), (1, 128 * ranks, 18) in shapes
 
     assert describe(4) == describe(8) == (describe(4)[0], False)
+
+
+@pytest.mark.parametrize(
+    "new", [small_layer, functools.partial(small_v4, "sparse")], ids=["v3.2", "v4"]
+)
+def test_the_remat_policy_holds_in_the_ring(new):
+    def objective(layer):
+        y, aux = layer(X)
+        return y.sum() + aux.indexer_loss.sum()
+
+    def selections(wrap):
+        with jax.set_mesh(cpu_mesh(cp=4)):
+            jaxpr = jax.make_jaxpr(jax.grad(wrap(objective)))(new(cp=ContextParallel("cp")))
+        return sum(step.primitive.name == "top_k" for step in primitives(jaxpr))
+
+    kept = functools.partial(jax.checkpoint, policy=jaxdsa.remat_policy)
+    assert (selections(kept), selections(jax.checkpoint)) == (1, 2)

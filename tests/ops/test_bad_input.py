@@ -134,3 +134,11 @@ jaxdsa.to_layout(numpy.ones((1, 5)), 2)
     result = subprocess.run([sys.executable, "-O", "-c", program], capture_output=True, text=True)
     assert result.stdout == "[]\n"
     assert "Pad to 8 tokens" in result.stderr
+
+
+def test_more_keys_than_an_index_can_name():
+    query, kv = np.ones((2, 1, 1, 1), "f"), jax.ShapeDtypeStruct((2, 2**30, 1), "float32")
+    with pytest.raises(ValueError, match=r"fewer than 2\^31 keys, got 2 x 1073741824"):
+        jax.eval_shape(
+            lambda kv: jaxdsa.sparse_mla(query, kv, query[:, 0].astype(int), scale=1), kv
+        )

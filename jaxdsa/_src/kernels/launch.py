@@ -21,7 +21,8 @@ def launches_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
         @jax.custom_batching.custom_vmap
         @jax.jit  # So that layers of one shape trace and lower their kernels once.
         def launch(*arrays: Any) -> Any:
-            return varying_like(function(*arrays, **options), arrays)
+            with jax.enable_x64(False):  # The kernels count in 32 bits.
+                return varying_like(function(*arrays, **options), arrays)
 
         @launch.def_vmap
         def _(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:

@@ -26,6 +26,11 @@ class Selection:
     def folded(self, num_rows: int) -> "Selection":
         """With the batch folded into both queries and rows, and -1 for every ignored entry."""
         batch = len(jax.tree.leaves(self)[0])
+        if batch * num_rows >= 2**31:
+            raise ValueError(
+                f"A device's batch may hold fewer than 2^31 keys, got {batch} x {num_rows}. "
+                "Split the batch."
+            )
         first_row = num_rows * jnp.arange(batch, dtype=jnp.int32)[:, None]
         indices = self.indices
         if indices is not None:
