@@ -86,6 +86,7 @@ def test_the_warm_up_is_dense_and_replayed_indices_are_used(precise_path):
     assert_close(replayed, (y, aux), precise_path.tolerance)
 
 
+@pytest.mark.slow
 def test_the_saving_changes_only_rounding(precise_path):
     on, off = (
         run(layer_on(precise_path, "sparse", save_one_output=saves), X, COTANGENT, IDS)

@@ -42,6 +42,7 @@ def test_the_ring_equals_one_device(ranks, explicit):
 
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])
 @pytest.mark.parametrize(("layout", "exchange"), list(zip(LAYOUTS, EXCHANGES, strict=True)))
+@pytest.mark.slow
 def test_data_head_and_context_axes_with_sharded_parameters(layout, exchange, stage):
     cp = ContextParallel(
         "cp", layout=layout, exchange=exchange, batch_axis="data", head_axis="heads"

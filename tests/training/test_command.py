@@ -76,7 +76,8 @@ def test_four_ranks_reach_the_losses_of_one(alone):
     assert losses(report) == pytest.approx(alone, abs=2e-3)
 
 
-@pytest.mark.parametrize("launcher", ["options", pytest.param("slurm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launcher", ["options", "slurm"])
+@pytest.mark.slow
 def test_two_processes_reach_the_losses_of_one(alone, launcher):
     port = free_port()
 
