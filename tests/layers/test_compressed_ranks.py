@@ -71,6 +71,7 @@ def test_windows_and_groups_that_span_ranks(precise_path):
     check(precise_path, "heavy", cp, 8, [256, 30, 200], 256, changes={"sliding_window": 128})
 
 
+@pytest.mark.slow
 def test_data_head_and_context_axes():
     cp = ContextParallel("cp", layout="zigzag_per_document", batch_axis="data", head_axis="heads")
     arrays, offsets = packed([30, 3, 41], 48, 2, cp.layout)

@@ -60,6 +60,7 @@ def test_data_head_and_context_axes_with_sharded_parameters(layout, exchange, st
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.slow
 def test_a_data_axis_without_cp(explicit):
     check(None, cpu_mesh(explicit, data=2))
 

@@ -42,6 +42,7 @@ def test_padding_may_hold_nan(path, stage):
 
 
 @pytest.mark.parametrize("tokens", [30, 700])
+@pytest.mark.slow
 def test_the_warm_up_is_dense_and_trains_only_the_indexer(path, tokens):
     x, cotangent, ids = (
         normal(0, 1, tokens, 20),

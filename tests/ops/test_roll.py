@@ -64,6 +64,7 @@ def test_megatron_slot_for_slot(ranks, kind):
             np.testing.assert_array_equal(np.reshape(tokens, (ranks, -1)), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=5)
 @given(

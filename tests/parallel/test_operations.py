@@ -74,6 +74,7 @@ def test_kernels_on_every_layout_and_exchange(layout, ranks, exchange):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.slow
 def test_the_ring(path, ranks):
     check(path, ContextParallel("cp"), ranks, segments([48], [1, 2, 7, 22, -16], [3, -45]))
 

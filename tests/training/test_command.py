@@ -1,5 +1,6 @@
 """`jaxdsa train` as users run it, in processes of its own."""
 
+import math
 import os
 import re
 import socket
@@ -51,6 +52,11 @@ def alone():
     return losses(report)
 
 
+def test_a_short_run_beats_guessing(alone):
+    assert max(alone) < math.log(257) - 1
+
+
+@pytest.mark.slow
 def test_it_learns_real_text_and_the_indexer_learns_to_select():
     ((report, progress),) = finish(
         start("--dense-steps", "80", "--warmup-steps", "40", "--steps", "30")
