@@ -1,6 +1,7 @@
-"""Long-context training in JAX: sparse attention over packed documents, across devices."""
+"""Long-context training in JAX: sparse and linear attention over packed documents, across devices."""
 
 from jaxdsa._src.ops.attention.api import sparse_mla
+from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.ops.loss.api import indexer_loss
 from jaxdsa._src.ops.remat import remat_policy
 from jaxdsa._src.ops.roll import mtp_roll
@@ -10,6 +11,7 @@ from jaxdsa._src.parallel.layouts import from_layout, to_layout
 from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
 from jaxdsa._src.sequence.checks import checking_mode
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
+from jaxdsa._src.sequence.recurrence import DecayGate
 from jaxdsa._src.sequence.rope import InverseRope
 
 __version__ = "0.1.0"
@@ -17,10 +19,12 @@ __version__ = "0.1.0"
 __all__ = [
     "ContextParallel",
     "Coordinates",
+    "DecayGate",
     "InverseRope",
     "causal_mask",
     "checking_mode",
     "from_layout",
+    "gated_delta_rule",
     "indexer_loss",
     "indexer_topk",
     "mtp_roll",

@@ -73,3 +73,10 @@ def sum_of_products(pairs: Sequence[tuple[Any, Ref]], plus: jax.Array | None = N
         shape = pairs[0][0].shape[0], pairs[0][1].shape[1]
         return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
     return pl.run_state(accumulate)(plgpu.ACC.init(plus))
+
+
+def swizzled_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+    """An operand buffer for elements of any size."""
+    line = 128 // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)

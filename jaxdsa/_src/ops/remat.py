@@ -8,15 +8,19 @@ INDICES = "jaxdsa_indices"
 OUTPUT = "jaxdsa_output"
 LSE = "jaxdsa_lse"
 LOSS_RESIDUAL = "jaxdsa_indexer_loss_residual"
+ENTERING_STATES = "jaxdsa_entering_states"
 
-_keep_named = jax.checkpoint_policies.save_only_these_names(INDICES, OUTPUT, LSE, LOSS_RESIDUAL)
+_keep_named = jax.checkpoint_policies.save_only_these_names(
+    INDICES, OUTPUT, LSE, LOSS_RESIDUAL, ENTERING_STATES
+)
 
 
 def remat_policy(primitive: Any, *avals: Any, **params: Any) -> bool:
     """A `policy` for `jax.checkpoint` and `nnx.remat`.
 
     It keeps the indices, the attention's output and LSE, and the indexer loss's residual, so the
-    backward pass recomputes projections but neither selects nor attends again. Join it to your own
-    with `jax.checkpoint_policies.save_from_both_policies`.
+    backward pass recomputes projections but neither selects nor attends again. Of the delta rule it
+    keeps the output and the states that crossed ranks. Join it to your own policy with
+    `jax.checkpoint_policies.save_from_both_policies`.
     """
     return _keep_named(primitive, *avals, **params)

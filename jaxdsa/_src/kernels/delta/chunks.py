@@ -1,0 +1,192 @@
+"""What the delta rule's kernels share: a block's chunk, its table of factors, masks and stores."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels.tiles import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    block_coordinates,
+    down_rows,
+    load_small,
+    swizzled_buffer,
+)
+from jaxdsa._src.sequence.recurrence import PADDING
+
+WIDTH = 128  # Of keys and values, after padding.
+HALVES = tuple(pl.ds(start, TILE) for start in range(0, WIDTH, TILE))
+
+# The rows of a chunk's table, 64 numbers each. The first three complete the prepared queries, read
+# keys and write keys. The decay of the state's channels takes two rows.
+QUERY, READ, WRITE, BETA, QUERY_NORM, KEY_NORM, DECAY = range(7)
+TABLE_SHAPE = DECAY // 2 + 1, WIDTH  # Two rows to a line.
+LEVELS = TILE.bit_length() - 1  # How often a chunk can be halved.
+
+
+class Prepared(NamedTuple):
+    """All that does not depend on the state. `docs/kernels.md` defines each."""
+
+    table: Any  # [chunk, H, *TABLE_SHAPE]
+    inverse: Any  # [N, H, 64]
+    scores: Any  # [N, H, 64]
+    # Only with a decay per channel. One per head is in the table, and scales the inputs themselves.
+    overlaps: Any = None  # [N, H, 64]
+    query: Any = None  # [N, H, 128]
+    read_key: Any = None
+    write_key: Any = None
+
+
+class Padding(NamedTuple):
+    roles: Any  # [N]
+    count: Any  # [chunk]
+
+
+class Chunk(NamedTuple):
+    """One head of 64 tokens."""
+
+    number: jax.Array
+    head: jax.Array
+    heads: int
+
+    @classmethod
+    def of_block(cls, tokens: int, heads: int) -> "Chunk":
+        number, head = block_coordinates(tokens // TILE, heads)
+        return cls(number, head, heads)
+
+    @property
+    def tokens(self) -> Any:
+        return pl.ds(self.number * TILE, TILE)
+
+    def of(self, ref: Ref) -> Ref:
+        """Its part of [N, H or Hk, ...]."""
+        return ref.at[self.tokens, lax.div(self.head, self.heads // ref.shape[1])]
+
+    def entry(self, ref: Ref) -> Ref:
+        """Its part of [chunk, H, ...]."""
+        return ref.at[self.number, self.head]
+
+    def state(self, ref: Ref, part: Any) -> Ref:
+        """64 value channels of its state, from [chunk * H, V, K]. A copy has too few axes for more."""
+        return ref.at[self.number * self.heads + self.head, pl.ds(part * TILE, TILE)]
+
+
+def launch_over_chunks(
+    body: Any,
+    value: jax.Array,
+    out_type: Any,
+    scratch: Sequence[Any],
+    sums_columns: bool = False,
+    **options: Any,
+) -> Any:
+    """One block for each chunk and head. These are bound by memory, so Pallas places barriers."""
+    tokens, heads, _ = value.shape
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=(tokens // TILE * heads,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=2048 * sums_columns),
+        **options,
+    )
+
+
+def table_row(table: Ref, row: Any, rows: int = 1) -> Ref:
+    return table.at[row // 2, pl.ds(row % 2 * TILE, rows * TILE)]
+
+
+def set_table_row(table: Ref, row: int, values: jax.Array) -> None:
+    store_small(table_row(table, row, len(values) // TILE), values)
+
+
+def by_row(table: Ref, row: int) -> jax.Array:
+    return load_small(table_row(table, row), PER_ROW)
+
+
+def by_column(table: Ref, row: Any, rows: int = 1) -> jax.Array:
+    """A row of the table, repeated down a matrix."""
+    return down_rows(load_small(table_row(table, row, rows), PER_COLUMN), TILE)
+
+
+def times_rows(matrix: jax.Array, factors: jax.Array) -> jax.Array:
+    return matrix * across_columns(factors, matrix.shape[1])
+
+
+def read(tile: Ref) -> jax.Array:
+    return plgpu.load(tile, layout=MATRIX).astype(jnp.float32)
+
+
+def write(tile: Ref, matrix: jax.Array) -> None:
+    tile[...] = matrix.astype(tile.dtype)
+
+
+def send(*copies: tuple[Ref, Ref]) -> None:
+    """Starts copies from shared memory, which this warpgroup has written, to global memory."""
+    plgpu.commit_smem()
+    for source, target in copies:
+        plgpu.copy_smem_to_gmem(source, target)
+
+
+def wait_until_sent(pending: int = 0) -> None:
+    plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
+
+
+def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
+    """Padding may hold NaN, which a factor of zero would not keep out of a product."""
+
+    @pl.when(padded > 0)
+    def _() -> None:
+        role = across_columns(load_small(roles, PER_ROW), TILE)
+        for tile in tiles:
+            for half in HALVES[: tile.shape[1] // TILE]:
+                part = tile.at[:, half]
+                write(part, jnp.where(role == PADDING, 0.0, read(part)))
+        plgpu.commit_smem()
+
+
+def positions() -> tuple[jax.Array, jax.Array]:
+    """The row and the column of each entry of a 64 x 64 matrix."""
+    row, column = (plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), i, layout=MATRIX) for i in (0, 1))
+    return row, column
+
+
+def as_operand(mask: jax.Array, dtype: Any, one: float = 1.0) -> jax.Array:
+    return jnp.where(mask, jnp.float32(one), jnp.float32(0)).astype(dtype)
+
+
+def spans(token: jax.Array, other: jax.Array, half: Any) -> jax.Array:
+    """Whether `other` decays what passes between `token` and the middle of its block.
+
+    Blocks are aligned, and twice `half` long. The middle is the end of the first half.
+    """
+    in_second_half = token & half > 0
+    return ((token ^ other) < half) & (in_second_half ^ (other > token))
+
+
+def meet(row: jax.Array, column: jax.Array, half: Any) -> jax.Array:
+    """Whether two tokens lie in different halves of one block."""
+    return (row ^ column) & -half == half
+
+
+def tile_buffers(count: int, dtype: Any) -> list[Any]:
+    """Of 64 x 64 each. Unlike some columns of a wider buffer, a tile can be sent."""
+    return [swizzled_buffer((TILE, TILE), dtype)] * count
+
+
+def fetch_halves(source: Ref, tiles: Sequence[Ref], barrier: Ref) -> None:
+    for half, tile in zip(HALVES, tiles, strict=True):
+        plgpu.copy_gmem_to_smem(source.at[:, half], tile, barrier)
+
+
+def sum_rows(matrix: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(matrix.sum(axis=1), PER_ROW)

@@ -1,0 +1,130 @@
+"""The delta rule's kernels behind the same functions as its XLA path."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.kernels.delta import scan
+from jaxdsa._src.kernels.delta.channel_gradients import channel_gradients
+from jaxdsa._src.kernels.delta.chunks import WIDTH, Padding, Prepared
+from jaxdsa._src.kernels.delta.head_gradients import head_gradients
+from jaxdsa._src.kernels.delta.prepare import prepare_chunks
+from jaxdsa._src.kernels.delta.prepared_gradients import Scanned, prepared_gradients
+from jaxdsa._src.kernels.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.sequence.recurrence import CHUNK, PADDING, DeltaInputs, DeltaOptions
+from jaxdsa._src.sequence.selection import fold_batch
+
+
+@launches_kernels
+def prepare(inputs: DeltaInputs, *, options: DeltaOptions) -> Prepared:
+    folded, padding = _fold_inputs(inputs)
+    prepared = prepare_chunks(folded, padding.count, options)
+    return jax.tree.map(lambda x: x.reshape(len(inputs.roles), -1, *x.shape[1:]), prepared)
+
+
+@launches_kernels
+def forward(
+    inputs: DeltaInputs, prepared: Prepared, state: jax.Array, *, options: DeltaOptions
+) -> tuple[jax.Array, jax.Array]:
+    final, out = scan.scan_outputs(*_stream(inputs, prepared), _to_kernel(state))
+    return _unfold(out, inputs.value), _from_kernel(final, state)
+
+
+@launches_kernels
+def backward(
+    inputs: DeltaInputs,
+    prepared: Prepared,
+    state: jax.Array,
+    d_out: jax.Array,
+    d_final: jax.Array,
+    *,
+    options: DeltaOptions,
+) -> tuple[DeltaInputs, jax.Array]:
+    stream, padding = _stream(inputs, prepared)
+    d_out = _fold(d_out)
+    _, updates, states = scan.scan_states(stream, padding, _to_kernel(state))
+    d_state, d_errors, d_states = scan.scan_gradients(
+        stream._replace(value=d_out), padding, _to_kernel(d_final)
+    )
+    scanned = Scanned(d_out, d_errors, updates, states, d_states)
+    given, d_value = prepared_gradients(scanned, stream.value, stream.table, padding)
+    to_inputs = channel_gradients if inputs.per_channel else head_gradients
+    folded = jax.tree.map(fold_batch, prepared)
+    found = to_inputs(_fold_inputs(inputs)[0], padding.count, folded, given, options)
+
+    def summed(terms: Any, parameter: Any) -> Any:
+        if parameter is None:
+            return None
+        total = terms.reshape(len(parameter), -1, *terms.shape[1:]).sum(axis=1)
+        return total[tuple(map(slice, parameter.shape))]
+
+    gradients = DeltaInputs(
+        *(_unfold(_sum_groups(d, x), x) for d, x in zip(found[:2], inputs, strict=False)),
+        *map(_unfold, (d_value, found.gate, found.beta), inputs[2:5]),
+        *map(summed, found[5:7], inputs[5:7]),
+        None,
+    )
+    return gradients, _from_kernel(d_state, state)
+
+
+@launches_kernels
+def summarize(inputs: DeltaInputs, prepared: Prepared, *, options: DeltaOptions) -> jax.Array:
+    (batch, _, heads, value_dim), key_dim = inputs.value.shape, inputs.key.shape[-1]
+    start = jnp.broadcast_to(jnp.eye(2 * WIDTH, WIDTH, -WIDTH), (batch, heads, 2 * WIDTH, WIDTH))
+    both = scan.scan_summary(*_stream(inputs, prepared), start).mT[:, :, :key_dim]
+    return jnp.concatenate([both[..., :value_dim], both[..., WIDTH : WIDTH + key_dim]], axis=-1)
+
+
+@launches_kernels
+def summarize_backward(
+    inputs: DeltaInputs,
+    prepared: Prepared,
+    d_out: jax.Array,
+    d_final: jax.Array,
+    *,
+    options: DeltaOptions,
+) -> jax.Array:
+    stream, padding = _stream(inputs._replace(value=d_out), prepared)
+    return _from_kernel(scan.scan_gradient_summary(stream, padding, _to_kernel(d_final)), d_final)
+
+
+def _fold(x: jax.Array) -> jax.Array:
+    """[B, T, ...] to [N, ...], in whole chunks and with any channels at the kernels' width."""
+    channels = (WIDTH,) * (x.ndim == 4)
+    return fold_batch(pad_to(x, len(x), round_up(x.shape[1], CHUNK), *x.shape[2:3], *channels))
+
+
+def _unfold(x: jax.Array, like: jax.Array) -> jax.Array:
+    x = x.reshape(len(like), -1, *x.shape[1:])
+    return x[tuple(map(slice, like.shape))].astype(like.dtype)
+
+
+def _fold_inputs(inputs: DeltaInputs) -> tuple[DeltaInputs, Padding]:
+    gate, dt_bias = inputs.gate, inputs.dt_bias
+    if not inputs.per_channel or gate.dtype.itemsize not in (2, 4):
+        gate = gate.astype(jnp.float32)
+    if inputs.per_channel and dt_bias is not None:
+        dt_bias = pad_to(dt_bias, *dt_bias.shape[:2], WIDTH)
+    *tokens, roles = map(_fold, (*inputs[:3], gate, inputs.beta.astype(jnp.float32), inputs.roles))
+    count = (roles == PADDING).reshape(-1, CHUNK).sum(axis=1, dtype=jnp.int32)
+    return DeltaInputs._make((*tokens, inputs.a_log, dt_bias, roles)), Padding(roles, count)
+
+
+def _stream(inputs: DeltaInputs, prepared: Prepared) -> tuple[scan.Stream, Padding]:
+    (inputs, padding), ready = _fold_inputs(inputs), jax.tree.map(fold_batch, prepared)
+    query, key = (ready.query, ready.read_key) if inputs.per_channel else inputs[:2]
+    tiles = ready.inverse, inputs.value, key, ready.write_key, query, ready.scores
+    return scan.Stream(ready.table, *tiles), padding
+
+
+def _sum_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:
+    return gradient.reshape(len(gradient), like.shape[2], -1, WIDTH).sum(axis=2)
+
+
+def _to_kernel(state: jax.Array) -> jax.Array:
+    return pad_to(state, *state.shape[:2], WIDTH, WIDTH).mT
+
+
+def _from_kernel(state: jax.Array, like: jax.Array) -> jax.Array:
+    return state.mT[tuple(map(slice, like.shape))]

@@ -1,0 +1,98 @@
+"""The delta rule on one rank: its `custom_vjp`, over either path."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxdsa._src.ops import remat
+from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.ops.delta import xla
+from jaxdsa._src.ops.delta.chain import Chain
+from jaxdsa._src.ops.implementation import Implementation, choose, load
+from jaxdsa._src.parallel.relayout import in_whole_pieces
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions, roles_of
+from jaxdsa._src.sequence.varying import varying_like
+
+
+def delta_path(
+    dtype: Any, key_dim: int, value_dim: int, implementation: Implementation | None
+) -> ModuleType:
+    limits = {"key_width": (key_dim, 128), "value_width": (value_dim, 128)}
+    return load(choose("gated_delta_rule", implementation, dtype, None, **limits), xla, "delta_rule")
+
+
+def recur(
+    shards: Shards,
+    tokens: tuple[jax.Array, ...],
+    segment_ids: jax.Array,
+    gate_parameters: tuple[Any, Any],
+    state: jax.Array | None,
+    *,
+    path: ModuleType,
+    options: DeltaOptions,
+    returns_state: bool = False,
+) -> tuple[jax.Array, jax.Array | None]:
+    """`tokens` are query, key, value, gate and beta; `gate_parameters` are a_log and dt_bias."""
+    shards, there, back = in_whole_pieces(shards)
+    chain, wide = Chain(shards), wide_type(tokens[2].dtype)
+    if state is None:
+        batch, _, heads, value_dim = tokens[2].shape
+        state = jnp.zeros((batch, heads, tokens[1].shape[-1], value_dim), wide)
+    tokens, segment_ids = jax.tree.map(lambda x: chain.split(there(x)), (tokens, segment_ids))
+    gate_parameters = jax.tree.map(
+        lambda x: jnp.broadcast_to(x.astype(wide), (len(segment_ids), *x.shape)), gate_parameters
+    )
+    inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
+    arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
+    out, final = _recur(chain, path, options, *arrays)
+    return back(chain.join(out)), chain.last(final) if returns_state else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _recur(*arguments: Any) -> tuple[jax.Array, jax.Array]:
+    return _forward(*arguments)[0]
+
+
+def _forward(
+    chain: Chain,
+    path: ModuleType,
+    options: DeltaOptions,
+    inputs: DeltaInputs,
+    state: jax.Array,
+    segment_ids: jax.Array,
+) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    prepared, links = path.prepare(inputs, options=options), None
+    if chain.shards.axis is not None:
+        summary = path.summarize(inputs, prepared, options=options)
+        state, links = jax.tree.map(
+            lambda x: checkpoint_name(x, remat.ENTERING_STATES),
+            chain.entering_states(summary, segment_ids, state),
+        )
+    out, final = path.forward(inputs, prepared, state, options=options)
+    # With a decay per channel, what was prepared is as large as the inputs.
+    kept = None if inputs.per_channel else prepared
+    return (checkpoint_name(out, remat.OUTPUT), final), (inputs, kept, state, links)
+
+
+def _backward(
+    chain: Chain, path: ModuleType, options: DeltaOptions, residuals: Any, cotangents: Any
+) -> tuple[DeltaInputs, jax.Array, None]:
+    (inputs, prepared, state, links), (d_out, d_final) = residuals, cotangents
+    if inputs.per_channel:
+        # Without the barrier XLA would reuse the forward pass's, and keep them after all.
+        inputs, d_out = jax.lax.optimization_barrier((inputs, d_out))
+        prepared = path.prepare(inputs, options=options)
+    if links is None:
+        return *path.backward(inputs, prepared, state, d_out, d_final, options=options), None
+    own = path.summarize_backward(inputs, prepared, d_out, d_final, options=options)
+    later, d_initial = chain.leaving_gradients(own, links)
+    d_inputs, _ = path.backward(inputs, prepared, state, d_out, d_final + later, options=options)
+    return d_inputs, d_initial, None
+
+
+_recur.defvjp(_forward, _backward)

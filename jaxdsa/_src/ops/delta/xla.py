@@ -1,0 +1,178 @@
+"""The chunked delta rule in plain XLA. `docs/kernels.md` has the formulas, which the kernels share.
+
+It prepares a block of chunks at a time, and again in the backward pass, so nothing is prepared
+ahead and memory is linear.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.sequence.recurrence import (
+    CHUNK,
+    LOWEST_LOG_DECAY,
+    NORM_EPSILON,
+    PADDING,
+    RESTARTS,
+    DeltaInputs,
+    DeltaOptions,
+)
+from jaxdsa._src.sequence.varying import varying_like
+
+_BLOCK_CHUNKS = 16
+_ROW, _COLUMN = np.indices((CHUNK, CHUNK))
+_exact = functools.partial(jnp.einsum, precision="highest")
+
+
+class _Chunks(NamedTuple):
+    """Arrays [chunk, B, H, token, ...] that do not depend on the state."""
+
+    query: jax.Array  # Decayed from the chunk's start, like `read_key`.
+    read_key: jax.Array
+    write_key: jax.Array  # Decayed to the chunk's end.
+    value: jax.Array
+    solver: jax.Array  # Turns the errors of the entering state into the updates.
+    scores: jax.Array
+    decay: jax.Array  # [chunk, B, H, K or 1]
+
+
+def prepare(inputs: DeltaInputs, *, options: DeltaOptions) -> None:
+    return None
+
+
+def forward(
+    inputs: DeltaInputs, prepared: None, state: jax.Array, *, options: DeltaOptions
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the final state. Channels of the state beyond V see zero values."""
+    batch, tokens = inputs.roles.shape
+    blocks = -(-tokens // (CHUNK * _BLOCK_CHUNKS))
+    chunks = -(-tokens // (CHUNK * blocks))
+    # The default precision, TF32 on a GPU, is as good as 16-bit inputs.
+    product = jnp.einsum if inputs.value.dtype.itemsize == 2 else _exact
+
+    def split(x: jax.Array) -> jax.Array:
+        x = x.reshape(batch, tokens, *(x.shape[2:] or (1,))[:1], -1)
+        x = jnp.pad(x, ((0, 0), (0, blocks * chunks * CHUNK - tokens), (0, 0), (0, 0)))
+        return x.reshape(batch, blocks, chunks, CHUNK, *x.shape[2:]).transpose(1, 2, 0, 4, 3, 5)
+
+    @jax.checkpoint
+    def run_block(state: jax.Array, block: DeltaInputs) -> tuple[jax.Array, jax.Array]:
+        block = block._replace(a_log=inputs.a_log, dt_bias=inputs.dt_bias)
+        prepared = _prepare_block(block, options, state.shape[-1], product)
+        state, out = lax.scan(functools.partial(_run_chunk, product), state, prepared)
+        return state, out.astype(inputs.value.dtype)
+
+    by_block = jax.tree.map(split, inputs._replace(a_log=None, dt_bias=None))
+    state, out = lax.scan(run_block, varying_like(state, inputs), by_block)
+    return lax.collapse(out.transpose(2, 0, 1, 4, 3, 5), 1, 4)[:, :tokens], state
+
+
+def backward(
+    inputs: DeltaInputs,
+    prepared: None,
+    state: jax.Array,
+    d_out: jax.Array,
+    d_final: jax.Array,
+    *,
+    options: DeltaOptions,
+) -> tuple[DeltaInputs, jax.Array]:
+    """The gradients of the inputs and of the entering state."""
+
+    def run(floats: DeltaInputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return forward(floats._replace(roles=inputs.roles), None, state, options=options)
+
+    d_out = jnp.where(inputs.roles[:, :, None, None] == PADDING, 0, d_out)
+    return jax.vjp(run, inputs._replace(roles=None), state)[1]((d_out, d_final))
+
+
+def summarize(inputs: DeltaInputs, prepared: None, *, options: DeltaOptions) -> jax.Array:
+    """[B, H, K, V + K]: the row takes a state S to `M @ S + h`, and this is `[h | M]`."""
+    (batch, _, heads, value_dim), key_dim = inputs.value.shape, inputs.key.shape[-1]
+    start = jnp.eye(key_dim, value_dim + key_dim, value_dim, wide_type(inputs.value.dtype))
+    start = jnp.broadcast_to(start, (batch, heads, *start.shape))
+    return forward(inputs, None, start, options=options)[1]
+
+
+def summarize_backward(
+    inputs: DeltaInputs,
+    prepared: None,
+    d_out: jax.Array,
+    d_final: jax.Array,
+    *,
+    options: DeltaOptions,
+) -> jax.Array:
+    """The gradient of the entering state, which does not depend on that state."""
+    return backward(inputs, None, jnp.zeros_like(d_final), d_out, d_final, options=options)[1]
+
+
+def _run_chunk(product: Any, state: jax.Array, chunk: _Chunks) -> tuple[jax.Array, jax.Array]:
+    times = functools.partial(product, "...ij,...jv->...iv")
+    updates = times(chunk.solver, chunk.value - times(chunk.read_key, state))
+    out = times(chunk.query, state) + times(chunk.scores, updates)
+    return state * chunk.decay[..., None] + times(chunk.write_key.mT, updates), out
+
+
+def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, product: Any) -> _Chunks:
+    real, heads = block.roles != PADDING, block.value.shape[2]
+    query, key, value, gate, beta = (
+        jnp.where(real, x, 0).astype(wide_type(block.value.dtype)) for x in block[:5]
+    )
+    if options.normalize:
+        query, key = (x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key))
+    query, key = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (options.scale * query, key))
+    log_decay = jnp.where(real, _log_decay(gate, block, options.lower_bound), 0)
+    dead = (block.roles == RESTARTS) | (log_decay < LOWEST_LOG_DECAY)
+    log_decay = jnp.where(dead, LOWEST_LOG_DECAY, log_decay)
+
+    scores, overlaps = _pairs(query, key, log_decay, product)
+    solver = lax.linalg.triangular_solve(
+        beta * overlaps, beta * (_ROW == _COLUMN), left_side=True, lower=True, unit_diagonal=True
+    )
+    from_start = _decay_over(_COLUMN <= _ROW, log_decay)
+    return _Chunks(
+        query * from_start,
+        key * from_start,
+        key * _decay_over(_COLUMN > _ROW, log_decay),
+        jnp.pad(value, [(0, 0)] * 4 + [(0, width - value.shape[-1])]),
+        solver,
+        scores,
+        from_start[..., -1, :],
+    )
+
+
+def _log_decay(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -> jax.Array:
+    if block.a_log is None:
+        return gate
+    rate = jnp.exp(block.a_log)[:, :, None, None]
+    z = gate + block.dt_bias.reshape(*block.a_log.shape, 1, -1)
+    if lower_bound is None:
+        return -rate * jax.nn.softplus(z)
+    return lower_bound * jax.nn.sigmoid(rate * z)
+
+
+def _decay_over(spans: np.ndarray, log_decay: jax.Array) -> jax.Array:
+    """Sums each row's span directly. A difference of running sums would lose small terms."""
+    return jnp.exp(_exact("it,...tk->...ik", spans.astype(log_decay.dtype), log_decay))
+
+
+def _pairs(
+    query: jax.Array, key: jax.Array, log_decay: jax.Array, product: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Each query's and each key's product with the keys before it, decayed over the distance."""
+    both, earlier = jnp.stack([query, key]), _COLUMN < _ROW
+    if log_decay.shape[-1] == 1:
+        decay = _decay_over(_COLUMN <= _ROW, log_decay * earlier)
+        pairs = jnp.where(earlier, product("x...ik,...jk->x...ij", both, key) * decay, 0)
+    else:
+        # A pair meets at the middle of the smallest aligned block that holds it.
+        half = 2 ** np.arange(CHUNK.bit_length() - 1)[:, None, None]
+        spans = ((_ROW ^ _COLUMN) < half) & ((_ROW & half > 0) == (_COLUMN <= _ROW))
+        decay = jax.vmap(_decay_over, (0, None))(spans, log_decay)
+        levels = product("xn...ik,n...jk->x...nij", both[:, None] * decay, key * decay)
+        pairs = jnp.where(earlier & ((_ROW ^ _COLUMN) // half == 1), levels, 0).sum(axis=-3)
+    return pairs[0] + (query * key).sum(axis=-1, keepdims=True) * (_ROW == _COLUMN), pairs[1]
