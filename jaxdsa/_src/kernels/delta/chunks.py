@@ -156,8 +156,13 @@ def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
 
 def positions() -> tuple[jax.Array, jax.Array]:
     """The row and the column of each entry of a 64 x 64 matrix."""
-    row, column = (plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), i, layout=MATRIX) for i in (0, 1))
-    return row, column
+    # A zero that no compiler can see through, so that no part of a mask is a constant. ptxas 13.0
+    # leaves a constant register of a left operand unset if two products share that operand.
+    zero = lax.shift_right_logical(lax.optimization_barrier(lax.axis_index("block")), jnp.int32(30))
+    row, column = (
+        plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=x) for x in (PER_ROW, PER_COLUMN)
+    )
+    return plgpu.layout_cast(across_columns(row + zero, TILE), MATRIX), down_rows(column, TILE)
 
 
 def as_operand(mask: jax.Array, dtype: Any, one: float = 1.0) -> jax.Array:
