@@ -1,4 +1,4 @@
-"""Long-context training in JAX: sparse and linear attention over packed documents, across devices."""
+"""Long-context training in JAX: sparse and linear attention, packed and across devices."""
 
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule

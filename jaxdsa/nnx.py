@@ -1,9 +1,11 @@
 """Flax NNX layers."""
 
-from jaxdsa._src.layers.attention_base import AttentionAux
-from jaxdsa._src.layers.checkpoints import load_layer
+from jaxdsa._src.checkpoints.api import load_layer, save_layer
+from jaxdsa._src.layers.base import AttentionAux
 from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
 from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig
+from jaxdsa._src.layers.delta import GatedDeltaNet, KimiDeltaAttention
+from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.sequence.rope import Yarn
@@ -14,6 +16,11 @@ __all__ = [
     "CompressedSparseAttentionConfig",
     "DeepSeekSparseAttention",
     "DeepSeekSparseAttentionConfig",
+    "GatedDeltaNet",
+    "GatedDeltaNetConfig",
+    "KimiDeltaAttention",
+    "KimiDeltaAttentionConfig",
     "Yarn",
     "load_layer",
+    "save_layer",
 ]

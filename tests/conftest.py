@@ -30,8 +30,9 @@ def pytest_runtest_setup(item):
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
-    if item.get_closest_marker("interpreted") and markers != "interpreted":
-        pytest.skip("run with -m interpreted")
+    for marker in "interpreted", "transformers":
+        if item.get_closest_marker(marker) and markers != marker:
+            pytest.skip(f"run with -m {marker}")
 
 
 @pytest.fixture(

@@ -198,6 +198,10 @@ def as_if_on(kind="NVIDIA H100 80GB HBM3", **sizes):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
+def ranks_are_mapped():
+    return jax.default_backend() == "gpu"
+
+
 def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False):
     """`function(*token_arrays, cp=, document_offsets=)` under `cp`, from and to original order.
 
@@ -217,7 +221,7 @@ def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False):
         return tokens, jax.tree.map(lambda x: x.sum(axis=0), gradients)
 
     stored = jaxdsa.to_layout(arrays, **layout)
-    if jax.default_backend() == "gpu":
+    if ranks_are_mapped():
         tokens, gradients = jax.jit(as_vmap_axis)(*stored)
     else:
         with jax.set_mesh(cpu_mesh(**{cp.axis_name: ranks})):

@@ -1,18 +1,24 @@
 """A small layer, and everything that can be differentiated in it."""
 
 import dataclasses
+import functools
 
 import jax
+import numpy as np
 from flax import nnx
 
+import jaxdsa
+from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa.nnx import (
     CompressedSparseAttention,
     CompressedSparseAttentionConfig,
     DeepSeekSparseAttention,
     DeepSeekSparseAttentionConfig,
+    GatedDeltaNetConfig,
+    KimiDeltaAttentionConfig,
     Yarn,
 )
-from tests.support import normal
+from tests.support import assert_close, normal, on_ranks
 
 CONFIG = DeepSeekSparseAttentionConfig(
     hidden_size=20,
@@ -63,6 +69,25 @@ def small_v4(kind, *, changes=None, **options):
     return jax.tree.map(lambda x: x + 0.2 * normal(0, *x.shape, dtype=x.dtype), layer)
 
 
+DELTA_CONFIGS = {
+    "gdn": GatedDeltaNetConfig(
+        hidden_size=20,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=10,
+        linear_value_head_dim=6,
+    ),
+    "kda": KimiDeltaAttentionConfig(hidden_size=20, num_heads=2, head_dim=10, gate_lower_bound=-5),
+}
+
+
+def small_delta(kind, *, changes=None, **options):
+    config = dataclasses.replace(DELTA_CONFIGS[kind], **changes or {})
+    layer = new_layer(config, rngs=nnx.Rngs(0), **options)
+    layer.A_log[...] /= 10  # Strong decay would hide a state that is lost between ranks.
+    return layer
+
+
 def by_name(layer):
     return {
         ".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))
@@ -79,3 +104,23 @@ def results_and_gradients(layer, x, cotangent, segment_ids=None, **arguments):
 
     (d_layer, d_x), (y, aux) = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
     return y, aux, d_x, by_name(d_layer)
+
+
+def packed(lengths, tokens, ranks, layout):
+    documents = map(np.ones, lengths)
+    _, ids, offsets = jaxdsa.pack_documents(documents, tokens, num_shards=ranks, layout=layout)
+    return (normal(0, *ids.shape, 20), normal(1, *ids.shape, 20), ids), offsets
+
+
+def check_on_ranks(path, new, cp, ranks, lengths, tokens):
+    arrays, offsets = packed(lengths, tokens, ranks, cp.layout)
+    new = functools.partial(new, dtype=path.dtype, implementation=path.implementation)
+    want = jax.jit(results_and_gradients)(new(), *arrays)
+    layer = new(cp=cp)
+
+    def run(*arrays, cp, document_offsets):
+        return results_and_gradients(layer, *arrays, document_offsets=document_offsets)
+
+    got = on_ranks(run, cp, ranks, offsets, *arrays, ends_with_gradients=True)
+    np.testing.assert_array_equal(got[1].indices, want[1].indices)
+    assert_close(got, want, path.tolerance)

@@ -3,42 +3,21 @@
 import functools
 
 import jax
-import numpy as np
 import pytest
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from tests.layers.support import results_and_gradients, small_v4
+from tests.layers.support import check_on_ranks, packed, results_and_gradients, small_v4
 from tests.support import (
     XLA,
     assert_close,
     cpu_mesh,
-    normal,
-    on_ranks,
     primitives,
 )
 
 
-def packed(lengths, tokens, ranks, layout):
-    documents = map(np.ones, lengths)
-    _, ids, offsets = jaxdsa.pack_documents(documents, tokens, num_shards=ranks, layout=layout)
-    return (normal(0, *ids.shape, 20), normal(1, *ids.shape, 20), ids), offsets
-
-
 def check(path, kind, cp, ranks, lengths, tokens, **options):
-    arrays, offsets = packed(lengths, tokens, ranks, cp.layout)
-    new = functools.partial(
-        small_v4, kind, dtype=path.dtype, implementation=path.implementation, **options
-    )
-    want = jax.jit(results_and_gradients)(new(), *arrays)
-    layer = new(cp=cp)
-
-    def run(*arrays, cp, document_offsets):
-        return results_and_gradients(layer, *arrays, document_offsets=document_offsets)
-
-    got = on_ranks(run, cp, ranks, offsets, *arrays, ends_with_gradients=True)
-    np.testing.assert_array_equal(got[1].indices, want[1].indices)
-    assert_close(got, want, path.tolerance)
+    check_on_ranks(path, functools.partial(small_v4, kind, **options), cp, ranks, lengths, tokens)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdsa._src.layers.stored_names import stored_names
+from jaxdsa._src.checkpoints.names import stored_tensors
 from jaxdsa.nnx import load_layer
 from tests.layers.support import by_name
 from tests.support import DATA, assert_close, golden, segments
@@ -25,13 +25,11 @@ def inputs(case):
 
 def stored_gradients(data, kind, ours):
     """What is not stored is exactly zero."""
-
-    def stored(name):
-        key = f"{kind}/" + stored_names(name.split("."), 0, v4="sinks" in ours)[0]
-        value = data.get(key, np.zeros(ours[name].shape))
-        return value.T if key in data and name.endswith("kernel") else value
-
-    return {name: stored(name) for name in ours}
+    gradients = {}
+    for stored in stored_tensors("deepseek_v4" if "sinks" in ours else "", None, ours):
+        key = f"{kind}/model.layers.0.self_attn.{stored.names[0]}"
+        gradients |= stored.split(data.get(key, np.zeros(stored.shape(ours))), ours)
+    return gradients
 
 
 def check_output(layer, data, tolerance, **arguments):

@@ -59,13 +59,13 @@ def backward(
         total = terms.reshape(len(parameter), -1, *terms.shape[1:]).sum(axis=1)
         return total[tuple(map(slice, parameter.shape))]
 
-    gradients = DeltaInputs(
+    gradients = (
         *(_unfold(_sum_groups(d, x), x) for d, x in zip(found[:2], inputs, strict=False)),
         *map(_unfold, (d_value, found.gate, found.beta), inputs[2:5]),
         *map(summed, found[5:7], inputs[5:7]),
         None,
     )
-    return gradients, _from_kernel(d_state, state)
+    return DeltaInputs._make(gradients), _from_kernel(d_state, state)
 
 
 @launches_kernels

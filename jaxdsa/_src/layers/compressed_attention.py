@@ -9,15 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxdsa._src.layers.attention_base import (
-    AttentionAux,
-    AttentionLayer,
-    KernelMetadata,
-    Parts,
-    Plan,
-    Stage,
-    Tokens,
-)
+from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -53,6 +46,7 @@ class CompressedSparseAttention(AttentionLayer):
     """
 
     config: CompressedSparseAttentionConfig
+    _CONFIG = CompressedSparseAttentionConfig
     _SPLIT_BY_HEAD: ClassVar = {"q_b_proj": "_ H", "sinks": "H", "o_a_proj": "_ H", "o_b_proj": "H"}
 
     def __init__(
@@ -68,10 +62,8 @@ class CompressedSparseAttention(AttentionLayer):
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if not isinstance(config, CompressedSparseAttentionConfig):
-            raise ValueError(f"config must be a CompressedSparseAttentionConfig, got {config!r}.")
-        super().__init__(dtype, cp, implementation, stage)
-        self.config, self.save_one_output = config, save_one_output
+        super().__init__(config, dtype, cp, implementation, stage)
+        self.save_one_output = save_one_output
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
         hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim
         grouped = config.o_groups * config.o_lora_rank
@@ -96,9 +88,7 @@ class CompressedSparseAttention(AttentionLayer):
         if given and self.indexer is None:
             raise ValueError(f"A {self.config.layer_type!r} layer selects nothing: drop indices.")
 
-    def _on_one_rank(
-        self, shards: Shards, tokens: Tokens, plan: Plan
-    ) -> tuple[jax.Array, AttentionAux]:
+    def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
         config, x, aux = self.config, tokens.x, AttentionAux()
         o_a = self.o_a_proj.kernel[...].astype(x.dtype)
         o_groups = self._own_share(

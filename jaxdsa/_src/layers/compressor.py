@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxdsa._src.layers.attention_base import Parts, Tokens
+from jaxdsa._src.layers.attention_base import Tokens
+from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.compressed_config import (
+    SPARSE,
     CompressedSparseAttentionConfig,
     frequencies_of,
     ratio_of,
@@ -37,7 +39,7 @@ class Pooling(NamedTuple):
     def of(
         cls, shards: Shards, groups: Groups, tokens: Tokens, config: CompressedSparseAttentionConfig
     ) -> "Pooling":
-        span = groups.ratio * (2 if config.has_indexer else 1)
+        span = groups.ratio * _groups_in_a_row(config)
         halo, back = Halo(shards, span - 1), jnp.arange(span, dtype=jnp.int32)[None, None, ::-1]
         place, in_document, position = (
             take_rows(per_token, groups.last_slots)
@@ -59,7 +61,7 @@ class Compressor(nnx.Module):
         self, config: CompressedSparseAttentionConfig, width: int, parts: Parts, name: str
     ) -> None:
         # With overlap, a token offers its first half to the next row and its second to its own.
-        channels = width * (2 if config.has_indexer else 1)
+        channels = width * _groups_in_a_row(config)
         self.kv_proj = parts.linear(f"{name}.kv_proj", config.hidden_size, channels)
         self.gate_proj = parts.linear(f"{name}.gate_proj", config.hidden_size, channels)
         self.position_bias = parts.zeros(ratio_of(config), channels)
@@ -70,6 +72,10 @@ class Compressor(nnx.Module):
         pooled = _pool(values, gates, self.position_bias[...], pooling.places, pooling.inside)
         rows = rotate_last(self.kv_norm(pooled).astype(x.dtype), pooling.angles)
         return jnp.where(pooling.used[..., None], rows, 0)
+
+
+def _groups_in_a_row(config: CompressedSparseAttentionConfig) -> int:
+    return 2 if config.layer_type == SPARSE else 1
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # Else float32 copies of both are kept.

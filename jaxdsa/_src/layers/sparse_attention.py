@@ -7,15 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxdsa._src.layers.attention_base import (
-    AttentionAux,
-    AttentionLayer,
-    KernelMetadata,
-    Parts,
-    Plan,
-    Stage,
-    Tokens,
-)
+from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.indexer import LightningIndexer
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
@@ -53,6 +46,7 @@ class DeepSeekSparseAttention(AttentionLayer):
     """
 
     config: DeepSeekSparseAttentionConfig
+    _CONFIG = DeepSeekSparseAttentionConfig
     _SPLIT_BY_HEAD: ClassVar = {"q_b_proj": "_ H", "kv_b_proj": "_ H", "o_proj": "H"}
 
     def __init__(
@@ -67,10 +61,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if not isinstance(config, DeepSeekSparseAttentionConfig):
-            raise ValueError(f"config must be a DeepSeekSparseAttentionConfig, got {config!r}.")
-        super().__init__(dtype, cp, implementation, stage)
-        self.config = config
+        super().__init__(config, dtype, cp, implementation, stage)
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, _NORM_EPSILON)
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -95,9 +86,7 @@ class DeepSeekSparseAttention(AttentionLayer):
                 "layer that has one."
             )
 
-    def _on_one_rank(
-        self, shards: Shards, tokens: Tokens, plan: Plan
-    ) -> tuple[jax.Array, AttentionAux]:
+    def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
         config, x = self.config, tokens.x
         frequencies = rope_frequencies(config.qk_rope_head_dim, config.rope_theta, config.yarn)
         angles = rope_angles(tokens.positions, frequencies)

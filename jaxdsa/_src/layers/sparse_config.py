@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from jaxdsa._src.sequence.checks import check_integer, check_positive
+from jaxdsa._src.sequence.checks import check_integer, check_sizes
 from jaxdsa._src.sequence.rope import Yarn
 
 
@@ -85,10 +85,7 @@ def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:
 
 def check_config(config: Any, *rotated_widths: str) -> None:
     """Checks the sizes, and that the rotary channels fit in the fields named."""
-    for field in dataclasses.fields(config):
-        if field.type in (int, float):
-            check = check_integer if field.type is int else check_positive
-            check(field.name, getattr(config, field.name))
+    check_sizes(config)
     if not isinstance(config.yarn, Yarn | None):
         raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {config.yarn!r}.")
     for name in rotated_widths:

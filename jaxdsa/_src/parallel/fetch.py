@@ -15,9 +15,9 @@ def fetch_rows(
 ) -> Any:
     """For each leaf [B, T, ...], the rows `wanted_by(rank)` [B, n]; any value where one is -1.
 
-    A rank wants distinct rows, none more than `reach` rows from one of its own, and all on one
-    side. Every rank knows what the others want, so only those rows travel, in one exchange for
-    each distance between ranks: the count never depends on the documents.
+    A rank wants no more rows from another than that one holds, none more than `reach` rows from
+    one of its own, and all on one side. Every rank knows what the others want, so only those rows
+    travel, in one exchange for each distance between ranks, whatever the documents.
     """
     layout, rank = shards.layout, shards.rank
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.parallel.fetch import fetch_rows
+from jaxdsa._src.parallel.fetch import fetch_rows, where_tokens
 from jaxdsa._src.parallel.layouts import count_below, take_rows
 from jaxdsa._src.parallel.shards import Shards
 
@@ -24,6 +24,26 @@ class Halo:
         if self.shards.axis is None:
             return tree
         return fetch_rows(tree, self.shards, self._rows, self.reach)
+
+    def extend_pieces(self, tree: Tree) -> Tree:
+        """For whole pieces: [B * pieces, reach + piece, ...], with zeros before a row's start."""
+        shards = self.shards
+        if shards.axis is None or not self.reach:
+            before = (0, 0), (self.reach, 0)
+            return jax.tree.map(
+                lambda x: jnp.pad(shards.split_pieces(x), before + ((0, 0),) * (x.ndim - 2)), tree
+            )
+
+        def wanted_by(rank: jax.Array) -> jax.Array:
+            starts = shards.split_pieces(shards.layout.rows(rank))[:, :1]
+            rows = starts + jnp.arange(-self.reach, 0, dtype=jnp.int32)
+            return shards.join_pieces(jnp.maximum(rows, -1))
+
+        def join(before: jax.Array, own: jax.Array) -> jax.Array:
+            before = where_tokens(wanted_by(shards.rank) >= 0, before, 0)
+            return jnp.concatenate([shards.split_pieces(x) for x in (before, own)], axis=1)
+
+        return jax.tree.map(join, fetch_rows(tree, shards, wanted_by, self.reach), tree)
 
     def places(self, rank: Any = None) -> jax.Array:
         """Where the rank's own tokens stand in the extended shard: [B or 1, T]."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.parallel.layouts import Placement, count_below, take_rows
+from jaxdsa._src.parallel.layouts import Layout, Placement, count_below, take_rows
 from jaxdsa._src.sequence.documents import Coordinates, coordinates_of, visible_rows
 from jaxdsa._src.sequence.varying import varying_like
 
@@ -37,6 +37,17 @@ class Shards(Generic[Rows]):
     @property
     def streams(self) -> bool:
         return self.axis is not None and self.exchange == "streaming"
+
+    @property
+    def pieces(self: "Shards[Layout]") -> int:
+        return 1 if self.axis is None else self.layout.most_pieces
+
+    def split_pieces(self: "Shards[Layout]", x: jax.Array) -> jax.Array:
+        """Makes a batch of a rank's pieces, in a layout where they have one length."""
+        return x.reshape(len(x) * self.pieces, -1, *x.shape[2:])
+
+    def join_pieces(self: "Shards[Layout]", x: jax.Array) -> jax.Array:
+        return x.reshape(len(x) // self.pieces, -1, *x.shape[2:])
 
     def mine(self, whole: jax.Array) -> jax.Array:
         """This rank's shard of an array in original order."""

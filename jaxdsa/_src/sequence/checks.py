@@ -1,6 +1,7 @@
 """Checks of arguments, with errors that give the values seen and the fix."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Iterator
@@ -61,6 +62,14 @@ def check_positive(name: str, value: Any) -> float:
     if not (known and 0 < float(value) < math.inf):
         raise ValueError(f"{name} must be a positive Python number, not traced; got {value!r}.")
     return float(value)
+
+
+def check_sizes(config: Any) -> None:
+    """Every `int` and `float` field of a dataclass must be positive."""
+    for field in dataclasses.fields(config):
+        if field.type in (int, float):
+            check = check_integer if field.type is int else check_positive
+            check(field.name, getattr(config, field.name))
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -1,6 +1,7 @@
 """What the delta rule's paths are given: its inputs, its gate, and each token's role."""
 
 import dataclasses
+import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -42,9 +43,9 @@ class DeltaInputs(NamedTuple):
 
     query: jax.Array  # [B, T, Hk, K]
     key: jax.Array
-    value: jax.Array  # [B, T, H, V]
+    value: Any  # [B, T, H, V]
     gate: jax.Array  # [B, T, H] or [B, T, H, K]: the log decay, or with `a_log` its raw input.
-    beta: jax.Array  # [B, T, H]
+    beta: Any  # [B, T, H]
     a_log: Any  # [B, H] or None.
     dt_bias: Any  # [B, H], [B, H, K] or None.
     roles: Any  # [B, T]
@@ -58,6 +59,14 @@ class DeltaOptions(NamedTuple):
     scale: float
     normalize: bool
     lower_bound: float | None
+
+
+def check_lower_bound(name: str, bound: Any) -> float | None:
+    if bound is not None and not (isinstance(bound, numbers.Real) and -5 <= float(bound) < 0):
+        raise ValueError(
+            f"{name} must be None, or a Python number of at least -5 and below 0; got {bound!r}."
+        )
+    return None if bound is None else float(bound)
 
 
 def roles_of(segment_ids: jax.Array) -> jax.Array:

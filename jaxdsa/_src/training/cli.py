@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxdsa", description="Long-context training in JAX.")
-    summary = "Train a byte-level language model of sparse attention layers."
+    summary = "Train a byte-level language model of this library's layers."
     # Abbreviations would break as soon as a new option shares their prefix.
     train = parser.add_subparsers(dest="command", required=True).add_parser(
         "train", help=summary, description=summary, allow_abbrev=False
@@ -44,7 +44,10 @@ def _parser() -> argparse.ArgumentParser:
         group.add_argument(name, type=_at_least(low), default=default, metavar="N", help=text)
 
     train.add_argument(
-        "--model", choices=PRESETS, default="dsa", help="DeepSeek-V3.2's layers, or V4's"
+        "--model",
+        choices=PRESETS,
+        default="dsa",
+        help="DeepSeek-V3.2's layers, V4's, or delta rule layers below a V3.2 one",
     )
     presets = dict.fromkeys(name for names in PRESETS.values() for name in names)
     train.add_argument(

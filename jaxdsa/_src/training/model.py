@@ -1,4 +1,4 @@
-"""A byte-level language model of sparse attention layers, with multi-token prediction."""
+"""A byte-level language model of this library's layers, with multi-token prediction."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from jaxdsa._src.layers.attention_base import AttentionAux
-from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
+from jaxdsa._src.layers.base import AttentionAux
 from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
-from jaxdsa._src.layers.published_configs import Config
-from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
+from jaxdsa._src.layers.kinds import Config, new_layer
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.roll import mtp_roll
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
@@ -40,10 +38,8 @@ class Mean(NamedTuple):
 class Block(nnx.Module):
     def __init__(self, config: Config, *, dtype: Any, rngs: nnx.Rngs, **attention: Any) -> None:
         width, common = config.hidden_size, {"dtype": dtype, "rngs": rngs}
-        v4 = isinstance(config, CompressedSparseAttentionConfig)
-        kind: Any = CompressedSparseAttention if v4 else DeepSeekSparseAttention
         self.attention_norm = nnx.RMSNorm(width, **common)
-        self.attention = kind(config, **common, **attention)
+        self.attention = new_layer(config, **common, **attention)
         self.mlp_norm = nnx.RMSNorm(width, **common)
         self.up = nnx.Linear(width, 4 * width, use_bias=False, **common)
         self.down = nnx.Linear(4 * width, width, use_bias=False, **common)
@@ -83,7 +79,7 @@ class LanguageModel(nnx.Module):
     ) -> None:
         width, common = preset.layers[0].hidden_size, {"dtype": dtype, "rngs": rngs}
         block: Any = functools.partial(Block, cp=cp, implementation=implementation, **common)
-        selecting = next(config for config in preset.layers if config.has_indexer)
+        selecting: Any = next(x for x in preset.layers if getattr(x, "has_indexer", False))
         self.cp, self.topk = cp, selecting.index_topk
         self.ratio = (
             ratio_of(selecting) if isinstance(selecting, CompressedSparseAttentionConfig) else 1

@@ -8,7 +8,8 @@ from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
 )
-from jaxdsa._src.layers.published_configs import Config
+from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 
 
@@ -73,6 +74,22 @@ def _every_kind(sparse: CompressedSparseAttentionConfig, heavy_ratio: int) -> li
     return [dataclasses.replace(sparse, layer_type=WINDOW), sparse, heavy]
 
 
+def _hybrid(sparse: DeepSeekSparseAttentionConfig, heads: int, dim: int) -> list[Config]:
+    """Both kinds of delta rule, then one layer that can look anything up."""
+    gdn = GatedDeltaNetConfig(
+        hidden_size=sparse.hidden_size,
+        linear_num_key_heads=heads // 2,
+        linear_num_value_heads=heads,
+        linear_key_head_dim=dim,
+        linear_value_head_dim=dim,
+    )
+    kda = KimiDeltaAttentionConfig(hidden_size=sparse.hidden_size, num_heads=heads, head_dim=dim)
+    return [gdn, kda, sparse]
+
+
+_FLASH = KimiDeltaAttentionConfig.glm_5_3_flash()
+_GLM = dataclasses.replace(DeepSeekSparseAttentionConfig.glm_5(), hidden_size=_FLASH.hidden_size)
+
 PRESETS = {
     "dsa": {
         "tiny": Preset([_TINY] * 2, length=128, rows=8, learning_rate=5e-3, steps=1500),
@@ -88,5 +105,10 @@ PRESETS = {
         "v4-flash": Preset(
             [*map(CompressedSparseAttentionConfig.v4_flash, (1, 2, 3))], 8192, 1, 1e-4
         ),
+    },
+    "hybrid": {
+        "tiny": Preset(_hybrid(_TINY, 2, 24), length=128, rows=8, learning_rate=5e-3, steps=600),
+        "small": Preset(_hybrid(_SMALL, 8, 128), length=2048, rows=4, learning_rate=1e-3),
+        "large": Preset([_FLASH] * 3 + [_GLM], 8192, 1, 1e-4),
     },
 }

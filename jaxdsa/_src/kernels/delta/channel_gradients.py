@@ -33,12 +33,10 @@ from jaxdsa._src.kernels.delta.chunks import (
 from jaxdsa._src.kernels.delta.gates import Gate, as_exponents, decay_over
 from jaxdsa._src.kernels.delta.prepared_gradients import D_BETA, D_DECAY, PreparedGradients
 from jaxdsa._src.kernels.tiles import (
-    PER_COLUMN,
     PER_ROW,
     TILE,
     across_columns,
     load_small,
-    operand_buffer,
     sum_of_products,
     swizzled_buffer,
     transposed,
@@ -161,7 +159,7 @@ def channel_gradients(
     )
     d_beta, *rate_terms = per_token.sum(axis=1).mT
     d_parameters = (*rate_terms, *d_bias) if gated else (None, None)
-    return DeltaInputs(d_query, d_key, None, d_gate, d_beta, *d_parameters, None)
+    return DeltaInputs._make((d_query, d_key, None, d_gate, d_beta, *d_parameters, None))
 
 
 def _add_to_spans(total: jax.Array, *terms: tuple[jax.Array, Ref]) -> jax.Array:
@@ -182,7 +180,9 @@ def _through_state(tiles: _Tiles, table: Ref, d_whole: jax.Array) -> tuple[_Sums
     d_written = times_rows(read(tiles.d_write) * to_end, by_row(table, chunks.WRITE))
     write(tiles.d_write, d_written * read(tiles.key))
     plgpu.commit_smem()
-    d_log_decay = _add_to_spans(d_whole, (row <= column, tiles.d_query), (row > column, tiles.d_write))
+    d_log_decay = _add_to_spans(
+        d_whole, (row <= column, tiles.d_query), (row > column, tiles.d_write)
+    )
     return _Sums(d_query, d_key + d_written, d_log_decay), along_key
 
 

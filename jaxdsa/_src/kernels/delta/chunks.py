@@ -76,7 +76,7 @@ class Chunk(NamedTuple):
         return ref.at[self.number, self.head]
 
     def state(self, ref: Ref, part: Any) -> Ref:
-        """64 value channels of its state, from [chunk * H, V, K]. A copy has too few axes for more."""
+        """64 value channels of its state in [chunk * H, V, K]. A copy can have no more axes."""
         return ref.at[self.number * self.heads + self.head, pl.ds(part * TILE, TILE)]
 
 
@@ -96,7 +96,9 @@ def launch_over_chunks(
         scratch_types=scratch,
         grid=(tokens // TILE * heads,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=2048 * sums_columns),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=2048 * sums_columns
+        ),
         **options,
     )
 

@@ -49,7 +49,7 @@ class Gate(NamedTuple):
     ) -> "Gate":
         """`roles` has the shape of `raw`, which holds `channels` if there is a decay for each."""
         raw = jnp.where(roles == PADDING, 0.0, raw)
-        slopes: tuple[Any, ...] = None, None
+        slopes: list[Any] = [None, None]
         if inputs.a_log is not None:
             row = lax.div(chunk.number, inputs.roles.shape[0] // TILE // inputs.a_log.shape[0])
             if channels is None:

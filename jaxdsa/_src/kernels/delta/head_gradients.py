@@ -136,4 +136,4 @@ def head_gradients(
     )(inputs._replace(value=None, beta=None), padded, prepared.table, given)
     d_beta, d_gate, *rate_terms = per_token.mT
     d_parameters = (rate_terms[0], d_gate) if gated else (None, None)
-    return DeltaInputs(d_query, d_key, None, d_gate, d_beta, *d_parameters, None)
+    return DeltaInputs._make((d_query, d_key, None, d_gate, d_beta, *d_parameters, None))

@@ -37,9 +37,7 @@ from jaxdsa._src.kernels.tiles import (
     across_columns,
     full,
     load_small,
-    operand_buffer,
     sum_of_products,
-    swizzled_buffer,
     transposed,
 )
 from jaxdsa._src.sequence.recurrence import NORM_EPSILON, PADDING, DeltaInputs, DeltaOptions
@@ -86,7 +84,9 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
         if per_channel:
             _decay_operands(inputs, roles, out, chunk, shared, options)
         else:
-            factors = [x * y for x, y in zip(factors, (from_start, from_start, to_end), strict=True)]
+            factors = [
+                x * y for x, y in zip(factors, (from_start, from_start, to_end), strict=True)
+            ]
         for row, values in enumerate((*factors, beta, query_norm, key_norm)):
             set_table_row(shared.table, row, values)
         send((shared.table, chunk.entry(out.table)))
@@ -213,7 +213,11 @@ def _invert(lower: jax.Array, scratch: Ref) -> jax.Array:
     def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
         write(current, inverse)
         plgpu.commit_smem()
-        corner = jnp.where(meet(*positions(), lax.shift_left(jnp.int32(1), level)), -sum_of_products([(current, given)]), 0.0)
+        corner = jnp.where(
+            meet(*positions(), lax.shift_left(jnp.int32(1), level)),
+            -sum_of_products([(current, given)]),
+            0.0,
+        )
         return sum_of_products([(corner.astype(current.dtype), current)], plus=inverse)
 
     row, column = positions()

@@ -1,4 +1,4 @@
-"""The kernel that turns each chunk's states, and their gradients, into those of what was prepared."""
+"""The kernel that finds the gradients of what was prepared, from both scans' results."""
 
 from typing import Any, NamedTuple
 

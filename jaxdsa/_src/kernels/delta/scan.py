@@ -133,7 +133,9 @@ def _gradient_step(tiles: Stream, d_state: jax.Array, keeps: bool) -> jax.Array:
         decayed = _decayed(tiles, d_state)
         return written[...] * by_column(tiles.table, chunks.WRITE) + seen[...], d_out, decayed
 
-    d_updates, d_out, d_state = pl.run_scoped(pull_back, *[plgpu.ACC((TILE, TILE), jnp.float32)] * 2)
+    d_updates, d_out, d_state = pl.run_scoped(
+        pull_back, *[plgpu.ACC((TILE, TILE), jnp.float32)] * 2
+    )
     d_errors = sum_of_products([(d_updates.astype(dtype), tiles.inverse)])
     d_recalled = (d_errors * -by_column(tiles.table, chunks.READ)).astype(dtype)
     d_state = sum_of_products([(d_out, tiles.query), (d_recalled, tiles.read_key)], plus=d_state)
@@ -194,7 +196,9 @@ def _scan(
     shapes = jax.tree.map(lambda x: (TILE, x.shape[2]), stream)
     shapes = shapes._replace(table=stream.table.shape[2:], value=(TILE, TILE))
     used = [field for field, x in stream._asdict().items() if x is not None]
-    stage_bytes = sum(TILE * getattr(shapes, field)[1] * 2 for field in used[1:]) + 4 * math.prod(shapes.table)
+    stage_bytes = sum(TILE * getattr(shapes, field)[1] * 2 for field in used[1:]) + 4 * math.prod(
+        shapes.table
+    )
     stages = min(_SHARED_BYTES // stage_bytes, _MOST_STAGES, steps + 1)
 
     def kernel(stream: Stream, padding: Padding, state: Ref, final: Ref, *rest: Ref) -> None:
@@ -215,7 +219,10 @@ def _scan(
         def fetch(index: jax.Array) -> None:
             chunk, tiles = chunk_of(index), tiles_of(index)
             sources = {field: chunk.of(getattr(stream, field)) for field in used[1:]}
-            sources |= {"table": chunk.entry(stream.table), "value": sources["value"].at[:, channels]}
+            sources |= {
+                "table": chunk.entry(stream.table),
+                "value": sources["value"].at[:, channels],
+            }
             for field, source in sources.items():
                 target = getattr(tiles, field)
                 plgpu.copy_gmem_to_smem(source, target, barrier(barriers.arrived, index))
@@ -260,7 +267,9 @@ def _scan(
                 return state
 
             mine = row, head, pl.ds(warpgroup * WIDTH + part * TILE, TILE)
-            store_small(final.at[mine], lax.fori_loop(0, steps, run, load_small(state.at[mine], MATRIX)))
+            store_small(
+                final.at[mine], lax.fori_loop(0, steps, run, load_small(state.at[mine], MATRIX))
+            )
 
     kernel.__name__ = name
     out_type = [

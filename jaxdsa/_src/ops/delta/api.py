@@ -1,6 +1,5 @@
 """The public function of the gated delta rule."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxdsa._src.sequence.checks import (
     check_same_dtype,
     check_values,
 )
-from jaxdsa._src.sequence.recurrence import DecayGate, DeltaOptions
+from jaxdsa._src.sequence.recurrence import DecayGate, DeltaOptions, check_lower_bound
 
 
 def gated_delta_rule(
@@ -83,6 +82,7 @@ def gated_delta_rule(
     segment_ids = checked_segment_ids(segment_ids, value)
     gate = _checked_gate(log_decay, shapes, segment_ids)
     scale = key_dim**-0.5 if scale is None else check_positive("scale", scale)
+    lower_bound = check_lower_bound("lower_bound", gate.lower_bound)
     out, state = run_sharded(
         recur,
         cp,
@@ -96,18 +96,10 @@ def gated_delta_rule(
         ("B T H", "B H"),
         document_offsets,
         path=delta_path(value.dtype, key_dim, value_dim, implementation),
-        options=DeltaOptions(scale, bool(normalize_qk), check_lower_bound(gate.lower_bound)),
+        options=DeltaOptions(scale, bool(normalize_qk), lower_bound),
         returns_state=bool(return_final_state),
     )
     return (out, state) if return_final_state else out
-
-
-def check_lower_bound(bound: Any) -> float | None:
-    if bound is not None and not (isinstance(bound, numbers.Real) and -5 <= bound < 0):
-        raise ValueError(
-            f"lower_bound must be None, or a Python number of at least -5 and below 0; got {bound!r}."
-        )
-    return None if bound is None else float(bound)
 
 
 def _checked_gate(log_decay: Any, shapes: Shapes, segment_ids: jax.Array) -> DecayGate:

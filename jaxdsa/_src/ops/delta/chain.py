@@ -23,16 +23,6 @@ class Chain:
 
     shards: Shards
 
-    @property
-    def pieces(self) -> int:
-        return 1 if self.shards.axis is None else self.shards.layout.most_pieces
-
-    def split(self, x: jax.Array) -> jax.Array:
-        return x.reshape(len(x) * self.pieces, -1, *x.shape[2:])
-
-    def join(self, x: jax.Array) -> jax.Array:
-        return x.reshape(len(x) // self.pieces, -1, *x.shape[2:])
-
     def entering_states(
         self, summary: jax.Array, segment_ids: jax.Array, initial: jax.Array
     ) -> tuple[jax.Array, Links]:
@@ -72,16 +62,16 @@ class Chain:
         if self.shards.axis is None:
             return states
         owner, _ = self.shards.layout.locate(jnp.array([[self.shards.layout.length - 1]]))
-        mine = states[self.pieces - 1 :: self.pieces]
+        mine = states[self.shards.pieces - 1 :: self.shards.pieces]
         return lax.psum(jnp.where(self.shards.rank == owner, mine, 0), self.shards.axis)
 
     def _gather(self, x: jax.Array) -> jax.Array:
         """[piece, B, ...], in the row's order."""
-        held = lax.all_gather(x.reshape(-1, self.pieces, *x.shape[1:]), self.shards.axis)
-        return jnp.concatenate([held[:, :, 0], held[::-1, :, -1]][: self.pieces])
+        held = lax.all_gather(x.reshape(-1, self.shards.pieces, *x.shape[1:]), self.shards.axis)
+        return jnp.concatenate([held[:, :, 0], held[::-1, :, -1]][: self.shards.pieces])
 
     def _mine(self, x: jax.Array) -> jax.Array:
-        numbers = jnp.stack([self.shards.rank, len(x) - 1 - self.shards.rank])[: self.pieces]
+        numbers = jnp.stack([self.shards.rank, len(x) - 1 - self.shards.rank])[: self.shards.pieces]
         return lax.collapse(x[numbers].swapaxes(0, 1), 0, 2)
 
 

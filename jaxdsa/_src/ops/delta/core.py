@@ -23,7 +23,9 @@ def delta_path(
     dtype: Any, key_dim: int, value_dim: int, implementation: Implementation | None
 ) -> ModuleType:
     limits = {"key_width": (key_dim, 128), "value_width": (value_dim, 128)}
-    return load(choose("gated_delta_rule", implementation, dtype, None, **limits), xla, "delta_rule")
+    return load(
+        choose("gated_delta_rule", implementation, dtype, None, **limits), xla, "delta_rule"
+    )
 
 
 def recur(
@@ -43,14 +45,16 @@ def recur(
     if state is None:
         batch, _, heads, value_dim = tokens[2].shape
         state = jnp.zeros((batch, heads, tokens[1].shape[-1], value_dim), wide)
-    tokens, segment_ids = jax.tree.map(lambda x: chain.split(there(x)), (tokens, segment_ids))
+    tokens, segment_ids = jax.tree.map(
+        lambda x: shards.split_pieces(there(x)), (tokens, segment_ids)
+    )
     gate_parameters = jax.tree.map(
         lambda x: jnp.broadcast_to(x.astype(wide), (len(segment_ids), *x.shape)), gate_parameters
     )
     inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
     arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
     out, final = _recur(chain, path, options, *arrays)
-    return back(chain.join(out)), chain.last(final) if returns_state else None
+    return back(shards.join_pieces(out)), chain.last(final) if returns_state else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -88,7 +92,8 @@ def _backward(
         inputs, d_out = jax.lax.optimization_barrier((inputs, d_out))
         prepared = path.prepare(inputs, options=options)
     if links is None:
-        return *path.backward(inputs, prepared, state, d_out, d_final, options=options), None
+        d_inputs, d_state = path.backward(inputs, prepared, state, d_out, d_final, options=options)
+        return d_inputs, d_state, None
     own = path.summarize_backward(inputs, prepared, d_out, d_final, options=options)
     later, d_initial = chain.leaving_gradients(own, links)
     d_inputs, _ = path.backward(inputs, prepared, state, d_out, d_final + later, options=options)

@@ -123,7 +123,9 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
         jnp.where(real, x, 0).astype(wide_type(block.value.dtype)) for x in block[:5]
     )
     if options.normalize:
-        query, key = (x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key))
+        query, key = (
+            x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
+        )
     query, key = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (options.scale * query, key))
     log_decay = jnp.where(real, _log_decay(gate, block, options.lower_bound), 0)
     dead = (block.roles == RESTARTS) | (log_decay < LOWEST_LOG_DECAY)
@@ -171,7 +173,7 @@ def _pairs(
     else:
         # A pair meets at the middle of the smallest aligned block that holds it.
         half = 2 ** np.arange(CHUNK.bit_length() - 1)[:, None, None]
-        spans = ((_ROW ^ _COLUMN) < half) & ((_ROW & half > 0) == (_COLUMN <= _ROW))
+        spans = (half > (_ROW ^ _COLUMN)) & ((_ROW & half > 0) == (_COLUMN <= _ROW))
         decay = jax.vmap(_decay_over, (0, None))(spans, log_decay)
         levels = product("xn...ik,n...jk->x...nij", both[:, None] * decay, key * decay)
         pairs = jnp.where(earlier & ((_ROW ^ _COLUMN) // half == 1), levels, 0).sum(axis=-3)

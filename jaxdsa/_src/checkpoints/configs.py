@@ -4,24 +4,42 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jaxdsa._src.layers.compressed_config import PUBLISHED_RATIOS, CompressedSparseAttentionConfig
+from jaxdsa._src.layers.compressed_config import (
+    HEAVY,
+    PUBLISHED_RATIOS,
+    SPARSE,
+    CompressedSparseAttentionConfig,
+)
+from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig, owns_indexer
 from jaxdsa._src.sequence.checks import check_choice, check_integer
 from jaxdsa._src.sequence.rope import Yarn
 
-Config = DeepSeekSparseAttentionConfig | CompressedSparseAttentionConfig
-
 _INDEXER_PAIRS_NEIGHBOURS = {"deepseek_v32": False, "glm_moe_dsa": True}
+_GDN_MODELS = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
+_KDA_MODELS = "kimi_linear", "glm5_next_text"
+_MODELS = *_INDEXER_PAIRS_NEIGHBOURS, "deepseek_v4", *_GDN_MODELS, *_KDA_MODELS
+
+
+def text_config(whole: dict[str, Any]) -> dict[str, Any]:
+    """A model that also reads images nests its language model's settings."""
+    model = whole
+    if nested := whole.get("text_config"):
+        model = {"model_type": f"{whole.get('model_type')}_text"} | nested
+    check_choice("model_type", model.get("model_type"), _MODELS)
+    return model
 
 
 def layer_config(model: dict[str, Any], layer: int) -> Config:
     """Refuses settings that the layer would not reproduce. A missing field raises `KeyError`."""
-    check_choice("model_type", model.get("model_type"), [*_INDEXER_PAIRS_NEIGHBOURS, "deepseek_v4"])
-    if layer >= model["num_hidden_layers"]:
-        raise ValueError(f"The model has {model['num_hidden_layers']} layers, so no layer {layer}.")
-    for name in "attention_bias", "attention_dropout":
-        if model.get(name):
-            raise ValueError(f"{name} = {model[name]} is not supported.")
+    # The layers that predict further tokens follow the model's own.
+    count = model.get("num_hidden_layers", layer + 1) + (model.get("num_nextn_predict_layers") or 0)
+    if layer >= count:
+        raise ValueError(f"The model has {count} layers, so no layer {layer}.")
+    if model["model_type"] in (*_GDN_MODELS, *_KDA_MODELS):
+        return _delta_config(model, layer)
+    _refuse(model, "attention_bias", "attention_dropout")
     if not model.get("rope_interleave", True):
         raise ValueError("rope_interleave = false is not supported.")
     # Published files have `rope_theta` and `rope_scaling`; transformers saves `rope_parameters`.
@@ -39,13 +57,50 @@ def layer_config(model: dict[str, Any], layer: int) -> Config:
     )
 
 
+def _delta_config(model: dict[str, Any], layer: int) -> Config:
+    nested = model.get("linear_attn_config") or {}
+    if model.get("layer_types"):
+        linear = _entry("layer_types", model["layer_types"], layer) == "linear_attention"
+    elif "kda_layers" in nested and model["model_type"] == "kimi_linear":
+        linear = layer + 1 in nested["kda_layers"]
+    else:
+        linear = (layer + 1) % model.get("full_attention_interval", 4) != 0
+    if not linear:
+        raise ValueError(f"Layer {layer} is not linear attention, and only those layers are read.")
+    _refuse(model | nested, "allow_neg_eigval", "linear_allow_neg_eigval", "conv_bias")
+    check_choice("hidden_act", model.get("hidden_act", "silu"), ["silu", "swish"])
+    if model["model_type"] in _GDN_MODELS:
+        check_choice("output_gate_type", model.get("output_gate_type"), [None, "silu", "swish"])
+        sizes = _sizes(GatedDeltaNetConfig, model)
+        return GatedDeltaNetConfig(**sizes, rms_norm_eps=model["rms_norm_eps"])
+
+    # Published files nest these fields; transformers saves them flat.
+    bound = nested.get("gate_lower_bound")
+    if model["model_type"] == "glm5_next_text":
+        bound = nested.get("gate_lower_bound", model.get("linear_lower_bound", -5.0))
+        if bound is None and nested and nested.get("safe_gate", True):
+            bound = -5.0
+    return KimiDeltaAttentionConfig(
+        hidden_size=model["hidden_size"],
+        num_heads=nested.get("num_heads") or model["linear_num_heads"],
+        head_dim=nested.get("head_dim") or model["linear_head_dim"],
+        short_conv_kernel_size=nested.get("short_conv_kernel_size")
+        or model["linear_conv_kernel_dim"],
+        gate_lower_bound=bound,
+        rms_norm_eps=model["rms_norm_eps"],
+    )
+
+
 def _compressed_config(model: dict[str, Any], layer: int, rope: dict[str, Any]) -> Config:
     if model.get("layer_types"):
         kind = _entry("layer_types", model["layer_types"], layer, PUBLISHED_RATIOS)
-        ratio = (model.get("compress_rates") or {}).get(kind)
     else:
         kinds = {ratio: kind for kind, ratio in PUBLISHED_RATIOS.items()}
-        kind, ratio = kinds[_entry("compress_ratios", model["compress_ratios"], layer, kinds)], None
+        kind = kinds[_entry("compress_ratios", model["compress_ratios"], layer, kinds)]
+    older = {SPARSE: model.get("compress_rate_csa"), HEAVY: model.get("compress_rate_hca")}
+    ratio = older.get(kind) or (model.get("compress_rates") or {}).get(kind)
+    if share := model.get("partial_rotary_factor"):
+        model = model | {"qk_rope_head_dim": int(model["head_dim"] * share)}
     main, compress = rope.get("main", {}), rope.get("compress", rope | {"rope_theta": None})
     check_choice("The window layers' rope_type", main.get("rope_type", "default"), ["default"])
     return CompressedSparseAttentionConfig(
@@ -59,16 +114,23 @@ def _compressed_config(model: dict[str, Any], layer: int, rope: dict[str, Any]) 
     )
 
 
+def _refuse(model: dict[str, Any], *switches: str) -> None:
+    for name in switches:
+        if model.get(name):
+            raise ValueError(f"{name} = {model[name]} is not supported.")
+
+
 def _sizes(config: Any, model: dict[str, Any]) -> dict[str, Any]:
     return {
         field.name: model[field.name] for field in dataclasses.fields(config) if field.type is int
     }
 
 
-def _entry(name: str, per_layer: Sequence[Any], layer: int, choices: Collection[Any]) -> Any:
+def _entry(name: str, per_layer: Sequence[Any], layer: int, choices: Collection[Any] = ()) -> Any:
     if layer >= len(per_layer):
         raise ValueError(f"{name} has {len(per_layer)} entries, so none for layer {layer}.")
-    check_choice(f"An entry of {name}", per_layer[layer], choices)
+    if choices:
+        check_choice(f"An entry of {name}", per_layer[layer], choices)
     return per_layer[layer]
 
 

@@ -1,0 +1,181 @@
+"""Loading one layer from a Hugging Face checkpoint, and saving it there."""
+
+import dataclasses
+import os
+import pathlib
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxdsa._src.checkpoints import fp8
+from jaxdsa._src.checkpoints.configs import layer_config, text_config
+from jaxdsa._src.checkpoints.files import Checkpoint, Entry, replace_tensors
+from jaxdsa._src.checkpoints.names import Stored, prefixes, stored_tensors
+from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.sequence.checks import check_integer
+
+
+def load_layer(
+    folder: str | os.PathLike[str],
+    layer: int = 0,
+    *,
+    dtype: Any = None,
+    param_dtype: Any = jnp.float32,
+    cp: ContextParallel | None = None,
+    implementation: Implementation | None = None,
+) -> AnyLayer:
+    """Builds one attention layer of a published model, reading only that layer's tensors.
+
+    It reads DeepSeek-V3.2, GLM-5 and DeepSeek-V4, and the linear attention layers of Qwen3-Next,
+    Qwen3.5, Kimi Linear and GLM-5.3. What it would not reproduce raises `ValueError`.
+
+    Args:
+      folder: Holds `config.json` and safetensors, with floats or with FP8 and block scales. If
+        `huggingface_hub` is installed, also a model's name; only the layer's shards are fetched.
+      layer: Its number, from 0.
+      dtype: Of the computation, as in the layer.
+      param_dtype: The stored weights are cast to this.
+      cp: As in the layer.
+      implementation: As in the layer.
+    """
+    source = _StoredLayer.of(Checkpoint.in_folder_or_on_hub(folder), layer)
+    options = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
+    module = nnx.eval_shape(lambda: new_layer(source.config, rngs=nnx.Rngs(0), cp=cp, **options))
+    variables = _variables(module)
+    shapes = {name: variable.get_value() for name, variable in variables.items()}
+    for stored, values, scales in source.tensors(shapes):
+        tensor = values.read()
+        if scales is not None:
+            tensor = fp8.dequantize(tensor, scales.read(), source.block or ())
+        for name, part in stored.split(tensor, shapes).items():
+            variables[name].set_value(jnp.asarray(part, shapes[name].dtype))
+    return module
+
+
+def save_layer(
+    module: AnyLayer,
+    folder: str | os.PathLike[str],
+    layer: int = 0,
+    *,
+    source: str | os.PathLike[str] | None = None,
+) -> None:
+    """Writes a layer's weights into a checkpoint, under the names and in the types found there.
+
+    Args:
+      module: A layer with the config that `load_layer` finds in the checkpoint.
+      folder: The checkpoint to change, or with `source` a new folder.
+      layer: Its number, from 0.
+      source: A checkpoint's folder, which is copied to `folder` and stays as it is.
+    """
+    folder = pathlib.Path(folder).expanduser()
+    if source is None:
+        if not folder.exists():
+            raise ValueError(f"There is no {folder}. Pass source=, the checkpoint to start from.")
+        return replace_tensors(_new_tensors(module, folder, layer))
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty. To change the checkpoint in it, drop source=.")
+    source = pathlib.Path(source).expanduser()
+    tensors = _new_tensors(module, source, layer)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        copy, hidden = pathlib.Path(scratch, "copy"), shutil.ignore_patterns(".*")
+        shutil.copytree(source, copy, ignore=hidden, copy_function=shutil.copyfile)
+        replace_tensors({at._replace(file=copy / at.file.name): x for at, x in tensors.items()})
+        copy.replace(folder)
+
+
+class _StoredLayer(NamedTuple):
+    checkpoint: Checkpoint
+    number: int
+    model_type: str
+    config: Config
+    block: fp8.Block | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, number: int) -> "_StoredLayer":
+        number = check_integer("layer", number, minimum=0)
+        whole = checkpoint.read_json("config.json")
+        with checkpoint.blaming("config.json"):
+            text = text_config(whole)
+            block = fp8.block_size((text | whole).get("quantization_config"))
+            return cls(checkpoint, number, text["model_type"], layer_config(text, number), block)
+
+    def tensors(self, ours: Mapping[str, Any]) -> list[tuple[Stored, Entry, Entry | None]]:
+        """Each tensor, where its values are, and where its scales are. All is checked first."""
+        starts, shards = tuple(prefixes(self.number)), self.checkpoint.shards
+        present = {name for name in shards if name.startswith(starts)}
+        tensors, used = [], set()
+        for stored in stored_tensors(self.model_type, self.config, ours):
+            found = self.checkpoint.entry(*(a + b for a in starts for b in stored.names))
+            if found is None:
+                start = next((a for a in starts for b in present if b.startswith(a)), starts[0])
+                names = " or ".join(start + name for name in stored.names)
+                raise ValueError(f"No *.safetensors file in {self.checkpoint.name} holds {names}.")
+            (name, values), shape = found, stored.shape(ours)
+            # Kimi Linear stores A_log as [1, 1, H, 1].
+            if values.shape != shape and (values.shape, len(shape)) != ((1, 1, *shape, 1), 1):
+                raise ValueError(f"{name} has shape {values.shape}; config.json implies {shape}.")
+            tensors.append((stored, values, self._scales(name, values)))
+            used.add(name)
+        for name in sorted(present - used):
+            # A layer that reuses another's selection never runs an indexer of its own.
+            idle = ".indexer." in name and not getattr(self.config, "has_indexer", True)
+            if name.endswith((".weight", ".bias")) and not idle:
+                raise ValueError(f"{self.checkpoint.name} holds {name}, which the layer lacks.")
+        return tensors
+
+    def _scales(self, name: str, values: Entry) -> Entry | None:
+        names = f"{name}_scale_inv", name.removesuffix("weight") + "scale"
+        found = self.checkpoint.entry(*names)
+        if found is None and values.dtype.itemsize > 1:
+            return None
+        if found is None or self.block is None or values.dtype != jnp.float8_e4m3fn:
+            raise ValueError(
+                f"{name} is stored as {values.dtype}. Quantised weights must be float8_e4m3fn, "
+                f"with scales in {' or '.join(names)} and a quantization_config in config.json."
+            )
+        if found[1].shape != (shape := fp8.scales_shape(values.shape, self.block)):
+            raise ValueError(
+                f"{found[0]} has shape {found[1].shape}; weight_block_size implies {shape}."
+            )
+        return found[1]
+
+
+def _variables(module: AnyLayer) -> dict[str, nnx.Param]:
+    found = nnx.iter_graph(module)
+    return {".".join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}
+
+
+def _new_tensors(module: AnyLayer, folder: pathlib.Path, layer: int) -> dict[Entry, np.ndarray]:
+    if not isinstance(module, AnyLayer):
+        raise ValueError(f"module must be a layer of jaxdsa.nnx, got {type(module).__name__}.")
+    target = _StoredLayer.of(Checkpoint.in_folder(folder), layer)
+    _check_same_config(module.config, target.config, f"layer {layer} of {folder}")
+    ours = {name: variable[...] for name, variable in _variables(module).items()}
+    tensors = {}
+    for stored, values, scales in target.tensors(ours):
+        tensors[values] = stored.join(ours)
+        if scales is not None:
+            quantized = fp8.quantize(tensors[values], scales.read(), target.block or ())
+            tensors[values], tensors[scales] = quantized
+    if any(entry.dtype.itemsize == 1 for entry in tensors):
+        message = f"{folder} stores FP8, whose rounding loses changes below about 6% of a weight."
+        warnings.warn(message, stacklevel=3)
+    return tensors
+
+
+def _check_same_config(ours: Config, theirs: Config, place: str) -> None:
+    if type(ours) is not type(theirs):
+        raise ValueError(f"The layer has a {type(ours).__name__}, but {place} has {theirs}.")
+    for field in dataclasses.fields(ours):
+        given, stored = (getattr(config, field.name) for config in (ours, theirs))
+        if given != stored and field.name != "index_fp8":  # That one is not in config.json.
+            raise ValueError(f"The layer has {field.name} = {given}, but {place} has {stored}.")

@@ -1,0 +1,155 @@
+"""What all layers share: their parts, what they return, and the way onto each rank."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.checks import Shapes, check_choice
+from jaxdsa._src.sequence.varying import varying_like
+
+KernelMetadata = Mapping[str, Mapping[str, Any]]
+
+
+class AttentionAux(NamedTuple):
+    """What a layer returns beside its output. All are None without an indexer.
+
+    Attributes:
+      indices: int32 [B, T, topk]: the selected rows, to share or replay.
+      indexer_loss: float32 [B, T]: each token's KL, with no coefficient. None if frozen.
+      captured: float32 [B, T], in the warm-up only: of the weight that a head gives to the rows
+        that could be selected, the share on `indices`; the mean over heads, and 0 with no rows.
+    """
+
+    indices: jax.Array | None = None
+    indexer_loss: jax.Array | None = None
+    captured: jax.Array | None = None
+
+
+@dataclasses.dataclass
+class Parts:
+    """Makes a layer's submodules with its types, and hands each projection its metadata."""
+
+    dtype: Any
+    param_dtype: Any
+    rngs: nnx.Rngs
+    metadata: KernelMetadata
+    epsilon: float
+    names: list[str] = dataclasses.field(default_factory=list)
+
+    def linear(self, name: str, inputs: int, outputs: int) -> nnx.Linear:
+        self.names.append(name)
+        own = self.metadata.get(name, {})
+        return nnx.Linear(inputs, outputs, use_bias=False, kernel_metadata=own, **self._common())
+
+    def rms_norm(self, width: int) -> nnx.RMSNorm:
+        return nnx.RMSNorm(width, epsilon=self.epsilon, **self._common())
+
+    def layer_norm(self, width: int) -> nnx.LayerNorm:
+        return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, **self._common())
+
+    def zeros(self, *shape: int) -> nnx.Param:
+        return nnx.Param(jnp.zeros(shape, self.param_dtype))
+
+    def check_metadata_was_used(self) -> None:
+        """One mapping may serve a whole model, so names within parts that a layer lacks pass."""
+        lacking = {"indexer", "compressor"} - {name.split(".")[0] for name in self.names}
+        for name in self.metadata:
+            if name.split(".")[0] not in lacking:
+                check_choice("A key of kernel_metadata", name, self.names)
+
+    def _common(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "param_dtype": self.param_dtype, "rngs": self.rngs}
+
+
+class Layer(nnx.Module):
+    """A subclass has a `config`, and does one rank's work in `_on_one_rank`."""
+
+    config: Any
+    _CONFIG: ClassVar[type]
+    _SPLIT_BY_HEAD: ClassVar[dict[str, str]]  # Patterns of `run_sharded`, by submodule.
+
+    def __init__(
+        self,
+        config: Any,
+        dtype: Any,
+        cp: ContextParallel | None,
+        implementation: Implementation | None,
+    ) -> None:
+        if not isinstance(config, self._CONFIG):
+            raise ValueError(f"config must be a {self._CONFIG.__name__}, got {config!r}.")
+        self.config, self.dtype, self.cp, self.implementation = config, dtype, cp, implementation
+
+    def _check_input(self, x: jax.Array, positions: jax.Array | None) -> Shapes:
+        shapes = Shapes()
+        shapes.check("x", x, "B T hidden")
+        if x.shape[2] != self.config.hidden_size:
+            raise ValueError(f"x must be [B, T, {self.config.hidden_size}], got {x.shape}.")
+        if positions is not None:
+            shapes.check("positions", positions, "B T", "integer")
+        return shapes
+
+    def _on_all_ranks(
+        self,
+        x: jax.Array,
+        segment_ids: jax.Array | None,
+        per_token: Any,
+        document_offsets: jax.Array | None,
+        plan_for: Callable[[Any], Any],
+    ) -> tuple[jax.Array, AttentionAux]:
+        """`plan_for(dtype)` runs outside the cached trace, since it depends on the device."""
+        named, structure = jax.tree.flatten_with_path(self)
+        owners = [jax.tree_util.keystr(path[:1], simple=True) for path, _ in named]
+        parameters = [
+            value if self._learns(owner) else lax.stop_gradient(value)
+            for owner, (_, value) in zip(owners, named, strict=True)
+        ]
+        dtype = self.dtype or jnp.result_type(x, *parameters)
+        return run_sharded(
+            _run_layer,
+            self.cp,
+            (x.astype(dtype), checked_segment_ids(segment_ids, x), per_token, parameters),
+            ("B T",) * 3 + ([self._SPLIT_BY_HEAD.get(owner, "") for owner in owners],),
+            "B T",
+            document_offsets,
+            structure=structure,
+            plan=plan_for(dtype),
+        )
+
+    def _learns(self, submodule: str) -> bool:
+        return True
+
+    def _on_one_rank(
+        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux]:
+        """The output of this rank's heads. `x` holds zeros on padding."""
+        raise NotImplementedError
+
+    def _own_share(self, shards: Shards, what: str, count: int, width: int, held: int) -> int:
+        """How many of `count` heads or groups, of `width` channels each, are this rank's."""
+        parts = lax.psum(1, shards.head_axes)
+        if count % parts or held * parts != count * width:
+            raise ValueError(
+                f"The {count} {what} must be split evenly over the {parts} devices of "
+                f"{shards.head_axes}. Inside your own shard_map, split these parameters by head: "
+                f"{', '.join(self._SPLIT_BY_HEAD)}."
+            )
+        return count // parts
+
+
+def _run_layer(
+    shards: Shards, *arguments: Any, structure: Any, plan: Any
+) -> tuple[jax.Array, AttentionAux]:
+    x, segment_ids, per_token, parameters = arguments
+    # Marked before any cast, so that ranks sum their gradients in the parameters' own type.
+    parameters = [varying_like(parameter, x, shards.rank) for parameter in parameters]
+    layer, x = jax.tree.unflatten(structure, parameters), jnp.where(segment_ids[..., None], x, 0)
+    y, aux = layer._on_one_rank(shards, x, segment_ids, per_token, plan)
+    return lax.psum(y, shards.head_axes), aux

@@ -1,0 +1,229 @@
+"""The layers of the gated delta rule: Gated DeltaNet and Kimi Delta Attention."""
+
+import functools
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
+from jaxdsa._src.layers.convolution import ShortConvolution
+from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.ops.delta.core import delta_path, recur
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.halo import Halo
+from jaxdsa._src.parallel.relayout import in_whole_pieces
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.recurrence import DeltaOptions
+
+_SHARED_SPLITS = {
+    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "b_proj"], "_ H"),
+    **dict.fromkeys(["q_conv1d", "k_conv1d", "v_conv1d"], "_ _ H"),
+    **dict.fromkeys(["A_log", "dt_bias", "o_proj"], "H"),
+}
+
+
+class _Sizes(NamedTuple):
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    decays: int  # In a head.
+    lower_bound: float | None
+
+
+class DeltaLayer(Layer):
+    """A subclass has the projections of the decay and of the output's gate."""
+
+    _OUTPUT_ACTIVATION: ClassVar[Callable[[jax.Array], jax.Array]]
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        cp: ContextParallel | None = None,
+        implementation: Implementation | None = None,
+        kernel_metadata: KernelMetadata | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(config, dtype, cp, implementation)
+        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
+        sizes, hidden = self._sizes, config.hidden_size
+        keys, values = sizes.key_heads * sizes.key_dim, sizes.heads * sizes.value_dim
+        self.q_proj = parts.linear("q_proj", hidden, keys)
+        self.k_proj = parts.linear("k_proj", hidden, keys)
+        self.v_proj = parts.linear("v_proj", hidden, values)
+        self.q_conv1d = ShortConvolution(sizes.taps, keys, parts)
+        self.k_conv1d = ShortConvolution(sizes.taps, keys, parts)
+        self.v_conv1d = ShortConvolution(sizes.taps, values, parts)
+        self.b_proj = parts.linear("b_proj", hidden, sizes.heads)
+        self.A_log, self.dt_bias = (
+            nnx.Param(x.astype(param_dtype)) for x in _initial_gate(sizes, rngs)
+        )
+        self._add_gates(parts)
+        self.o_norm = parts.rms_norm(sizes.value_dim)
+        self.o_proj = parts.linear("o_proj", values, hidden)
+        parts.check_metadata_was_used()
+
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        document_offsets: jax.Array | None = None,
+    ) -> tuple[jax.Array, AttentionAux]:
+        """Returns the output [B, T, hidden], which is 0 on padding, and an empty `AttentionAux`.
+
+        Args:
+          x: [B, T, hidden].
+          segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
+          positions: [B, T]. Not used, so that a model can call all its layers alike.
+          document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
+        """
+        self._check_input(x, positions)
+        widths = self._sizes.key_dim, self._sizes.value_dim
+
+        def path_for(dtype: Any) -> ModuleType:
+            return delta_path(dtype, *widths, self.implementation)
+
+        return self._on_all_ranks(x, segment_ids, None, document_offsets, path_for)
+
+    @property
+    def _sizes(self) -> _Sizes:
+        raise NotImplementedError
+
+    def _add_gates(self, parts: Parts) -> None:
+        raise NotImplementedError
+
+    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+        """The decay's raw input, as `DecayGate` takes it, and that of the output's gate."""
+        raise NotImplementedError
+
+    def _on_one_rank(
+        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: None, plan: Any
+    ) -> tuple[jax.Array, AttentionAux]:
+        sizes, held = self._sizes, self.k_proj.kernel.shape[1]
+        key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
+        heads = key_heads * sizes.heads // sizes.key_heads
+        # The input is the narrowest array, so it changes layout and lends its halo.
+        shards, there, back = in_whole_pieces(shards)
+        x, segment_ids = there(x), there(segment_ids)
+        extended, extended_ids = Halo(shards, sizes.taps - 1).extend_pieces((x, segment_ids))
+        query, key, value = (
+            convolve(project(extended), extended_ids).reshape(*x.shape[:2], count, -1)
+            for project, convolve, count in (
+                (self.q_proj, self.q_conv1d, key_heads),
+                (self.k_proj, self.k_conv1d, key_heads),
+                (self.v_proj, self.v_conv1d, heads),
+            )
+        )
+        decay, output_gate = self._gates(x, heads)
+        beta = jax.nn.sigmoid(self.b_proj(x).astype(wide_type(x.dtype)))
+        out, _ = recur(
+            shards,
+            (query, key, value, decay, beta),
+            segment_ids,
+            (self.A_log[...], self.dt_bias[...].reshape(decay.shape[2:])),
+            None,
+            path=plan,
+            options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
+        )
+        gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)
+        return back(self.o_proj(gated)), AttentionAux()
+
+
+class GatedDeltaNet(DeltaLayer):
+    """The linear attention of Qwen3-Next and Qwen3.5: the delta rule with one decay for each head.
+
+    Queries, keys and values pass a short convolution, and the output a gated RMS norm. The state
+    and the convolution restart with each document. The input is the block's normalised one, and
+    the residual connection is yours to add.
+
+    Args:
+      config: The sizes.
+      dtype: Of the computation; by default that of the input and the parameters together.
+        The kernels need bfloat16 or float16.
+      param_dtype: Of the parameters.
+      cp: With it, all token arrays are stored in its layout. Its `exchange` has no effect here.
+      implementation: As in `gated_delta_rule`.
+      kernel_metadata: For each projection that you name (`"q_proj"`, `"o_proj"`, ...), the
+        `kernel_metadata` of its `nnx.Linear`, such as `{"out_sharding": (None, "model")}`.
+      rngs: For the initial weights.
+    """
+
+    config: GatedDeltaNetConfig
+    _CONFIG = GatedDeltaNetConfig
+    _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"a_proj": "_ H", "z_proj": "_ H"}
+    _OUTPUT_ACTIVATION = jax.nn.silu
+
+    @property
+    def _sizes(self) -> _Sizes:
+        config = self.config
+        heads = config.linear_num_key_heads, config.linear_num_value_heads
+        widths = config.linear_key_head_dim, config.linear_value_head_dim
+        return _Sizes(*heads, *widths, config.linear_conv_kernel_dim, decays=1, lower_bound=None)
+
+    def _add_gates(self, parts: Parts) -> None:
+        hidden, sizes = self.config.hidden_size, self._sizes
+        self.a_proj = parts.linear("a_proj", hidden, sizes.heads)
+        self.z_proj = parts.linear("z_proj", hidden, sizes.heads * sizes.value_dim)
+
+    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+        return self.a_proj(x), self.z_proj(x)
+
+
+class KimiDeltaAttention(DeltaLayer):
+    """The linear attention of Kimi Linear and GLM-5.3-Flash: a decay for each channel of a head.
+
+    It takes the same arguments as `GatedDeltaNet`, and is called in the same way.
+    """
+
+    config: KimiDeltaAttentionConfig
+    _CONFIG = KimiDeltaAttentionConfig
+    _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"f_b_proj": "_ H", "g_b_proj": "_ H"}
+    _OUTPUT_ACTIVATION = jax.nn.sigmoid
+
+    @property
+    def _sizes(self) -> _Sizes:
+        config, heads, dim = self.config, self.config.num_heads, self.config.head_dim
+        taps = config.short_conv_kernel_size
+        return _Sizes(heads, heads, dim, dim, taps, decays=dim, lower_bound=config.gate_lower_bound)
+
+    def _add_gates(self, parts: Parts) -> None:
+        hidden, heads, dim = self.config.hidden_size, self.config.num_heads, self.config.head_dim
+        self.f_a_proj = parts.linear("f_a_proj", hidden, dim)
+        self.f_b_proj = parts.linear("f_b_proj", dim, heads * dim)
+        self.g_a_proj = parts.linear("g_a_proj", hidden, dim)
+        self.g_b_proj = parts.linear("g_b_proj", dim, heads * dim)
+
+    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+        decay = self.f_b_proj(self.f_a_proj(x)).reshape(*x.shape[:2], heads, -1)
+        return decay, self.g_b_proj(self.g_a_proj(x))
+
+
+def _initial_gate(sizes: _Sizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:
+    """A_log and dt_bias, with memories from about one token to about a thousand."""
+    logs = math.log(0.001), math.log(0.1)
+    step = jnp.exp(jax.random.uniform(rngs.params(), [sizes.heads * sizes.decays], float, *logs))
+    if sizes.lower_bound is not None:
+        return jnp.zeros(sizes.heads), jax.scipy.special.logit(step)
+    rate = jax.random.uniform(rngs.params(), [sizes.heads], float, 1, 16)
+    return jnp.log(rate), jnp.log(jnp.expm1(step))
+
+
+# Else its steps are kept, in float32.
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _gated_norm(activation: Any, norm: nnx.RMSNorm, out: jax.Array, gate: jax.Array) -> jax.Array:
+    wide = wide_type(out.dtype)
+    return (lax.collapse(norm(out), 2) * activation(gate.astype(wide))).astype(out.dtype)

@@ -1,0 +1,60 @@
+"""Whole models of every family, small enough to build with transformers in a moment."""
+
+import torch
+import transformers
+
+_COMMON = {"vocab_size": 32, "hidden_size": 24, "num_hidden_layers": 4, "pad_token_id": 0}
+_COMMON |= {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 8}
+_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+_INDEXER = {"q_lora_rank": 12, "index_n_heads": 8, "index_head_dim": 8, "index_topk": 4}
+_LATENT = {"kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+_DSA = _EXPERTS | _INDEXER | _LATENT | {"n_group": 1, "topk_group": 1}
+_V4 = _EXPERTS | _INDEXER | {"head_dim": 16, "qk_rope_head_dim": 4, "o_groups": 2}
+_V4 |= {"o_lora_rank": 6, "sliding_window": 5, "compress_ratios": [0, 0, 4, 128]}
+_V4 |= {"num_key_value_heads": 1, "compress_rate_hca": 8}
+_GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 8}
+_GDN |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
+_QWEN_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 8}
+_KDA = {"linear_head_dim": 8, "linear_num_heads": 3}
+_GLM_5_3 = {"qk_rope_head_dim": 0, "index_kpool": 2}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_VISION |= {"out_hidden_size": 24, "patch_size": 2}
+
+# The class, its settings, and whether they are nested beside those of a vision tower.
+FAMILIES = {
+    "deepseek_v32": ("DeepseekV32ForCausalLM", _DSA, False),
+    "glm_5": ("GlmMoeDsaForCausalLM", _DSA, False),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", _V4, False),
+    "qwen3_next": ("Qwen3NextForCausalLM", _GDN | _QWEN_EXPERTS, False),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _GDN, False),
+    "qwen3_5": ("Qwen3_5MoeForConditionalGeneration", _GDN | _QWEN_EXPERTS, True),
+    "kimi_linear": ("KimiLinearForCausalLM", _KDA | _LATENT | _QWEN_EXPERTS, False),
+    "glm_5_3": ("Glm5NextForConditionalGeneration", _KDA | _DSA | _GLM_5_3, True),
+}
+
+
+def new_model(family):
+    name, settings, nested = FAMILIES[family]
+    kind, settings = getattr(transformers, name), _COMMON | settings
+    settings = {"text_config": settings, "vision_config": _VISION} if nested else settings
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**settings, attn_implementation="eager")).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # Many start at 0 or 1, which would hide a mix-up.
+            parameter.copy_(0.3 * torch.randn_like(parameter))
+    return model
+
+
+def input_and_output(model, layer):
+    """What a layer's attention is given in a run of the whole model, and what it returns."""
+    block = model.get_decoder().layers[layer]
+    attention, seen = getattr(block, "linear_attn", None) or block.self_attn, []
+
+    def record(_, arguments, keywords, result):
+        seen.append(arguments[0] if arguments else keywords["hidden_states"])
+        seen.append(result[0] if isinstance(result, tuple) else result)
+
+    with attention.register_forward_hook(record, with_kwargs=True), torch.no_grad():
+        model(input_ids=torch.arange(1, 28)[None], use_cache=False)
+    return [x.numpy() for x in seen]
