@@ -131,7 +131,9 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
     dead = (block.roles == RESTARTS) | (log_decay < LOWEST_LOG_DECAY)
     log_decay = jnp.where(dead, LOWEST_LOG_DECAY, log_decay)
 
-    scores, overlaps = _pairs(query, key, log_decay, product)
+    # The CPU backend of JAX 0.10 crashes on products that have many more axes than these.
+    pairs = _pairs(*(lax.collapse(x, 0, 3) for x in (query, key, log_decay)), product)
+    scores, overlaps = (x.reshape(*key.shape[:-1], CHUNK) for x in pairs)
     solver = lax.linalg.triangular_solve(
         beta * overlaps, beta * (_ROW == _COLUMN), left_side=True, lower=True, unit_diagonal=True
     )
