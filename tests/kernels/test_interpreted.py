@@ -10,7 +10,9 @@ import pytest
 
 from jaxdsa._src.ops import implementation
 from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions, roles_of
 from jaxdsa._src.sequence.selection import Selection
+from tests.delta_support import check_delta, delta_case
 from tests.kernels import twins
 from tests.support import (
     KERNELS,
@@ -142,3 +144,35 @@ def test_sparse_loss(sizes, slots):
 def test_dense_loss():
     ids = segments([3, -1, 2])
     check_loss(KERNELS, *loss_case(KERNELS, ids), None, ids)
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "widths", "gate"),
+    [("gdn", (1, 2), (128, 128), "softplus"), ("kda", (1, 1), (96, 48), "bounded")],
+)
+def test_delta_rule(kind, heads, widths, gate):
+    ids = segments([70, -2, 30, 1, 40])
+    case = delta_case(KERNELS, kind, ids, heads, widths, gate)
+    for name in "query", "key", "value", "beta":
+        case.inputs[name][ids == 0] = np.nan
+    check_delta(KERNELS, case)
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_delta_summaries(kind):
+    from jaxdsa._src.kernels import delta_rule
+    from jaxdsa._src.ops.delta import xla
+
+    ids = segments([60, 9], [69])
+    case = delta_case(KERNELS, kind, ids, heads=(1, 1), widths=(80, 72))
+    inputs = DeltaInputs(*list(case.inputs.values())[:5], None, None, roles_of(ids))
+    options = {"options": DeltaOptions(0.3, True, None)}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def summaries(backend, inputs, cotangent):
+        prepared = backend.prepare(inputs, **options)
+        forward = jnp.split(backend.summarize(inputs, prepared, **options), [72], axis=-1)
+        return forward, backend.summarize_backward(inputs, prepared, *cotangent, **options)
+
+    got, want = (summaries(backend, inputs, case.cotangent) for backend in (delta_rule, xla))
+    assert_close(got, want, KERNELS.tolerance)

@@ -9,6 +9,7 @@ import pytest
 
 import jaxdsa
 from jaxdsa import reference
+from tests.delta_support import Case, assert_passes_close, both_kinds, both_passes, expected
 from tests.support import KERNELS, assert_close, attention, loss
 
 # Each takes much of the GPU's memory, so `--dist loadgroup` runs them one after another.
@@ -113,3 +114,26 @@ def test_fp8_queries_of_three_times_two_to_the_30_bytes():
     got = select(query, key, weights, None, (rows // 1024 * 1024, rows + 1), rows, None).rows
     tail = (x[:, -1024:].astype(jnp.bfloat16) for x in (query, key, weights))
     np.testing.assert_array_equal(got[0, -1], tokens - 1024 + best_rows(*tail, 0, 1023, 100))
+
+
+@both_kinds
+def test_the_delta_rule_past_two_to_the_31(kind):
+    """The states of all chunks pass 2^31 elements. The last document is judged."""
+    tokens, heads, last = 2**17 + 64, 64, 150
+    shape, ids = (1, tokens, heads, 128), np.int32(np.arange(tokens)[None] >= tokens - last) + 1
+
+    def new_case():
+        query, key, value, d_out = (whole_numbers(seed, shape) for seed in range(4))
+        gate = -jnp.abs(whole_numbers(4, shape[: 3 + (kind == "kda")])) / 128
+        beta = jnp.abs(whole_numbers(5, shape[:3], jnp.float32)) / 4
+        inputs = {"query": query, "key": key, "value": value, "log_decay": gate, "beta": beta}
+        return Case(inputs, ids, (d_out, whole_numbers(6, (1, heads, 128, 128), jnp.float32)))
+
+    def tail(tree):
+        tree = jax.tree.map(lambda x: x[:, -last:] if x.shape[1] == tokens else x, tree)
+        return jax.tree.map(lambda x: x[:, -2:] if x.shape[1] == heads else x[:, :, -2:], tree)
+
+    case = jax.jit(new_case)()
+    got = jax.jit(lambda case: tail(both_passes(case, implementation="mosaic_gpu")))(case)
+    few = tail(case._replace(segment_ids=None))
+    assert_passes_close(jax.device_get(got), expected(few), KERNELS.tolerance)

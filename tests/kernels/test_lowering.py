@@ -9,11 +9,14 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
+from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa.nnx import (
     CompressedSparseAttention,
     CompressedSparseAttentionConfig,
     DeepSeekSparseAttention,
     DeepSeekSparseAttentionConfig,
+    GatedDeltaNetConfig,
+    KimiDeltaAttentionConfig,
 )
 from tests.layers.support import results_and_gradients, small_v4
 from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
@@ -56,6 +59,26 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
         )
     assert {name for name in NAMES if name in text} == NAMES
     assert ("collective_permute" in text) == (exchange != "all_gather")
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("config", "layout", "x64", "last"),
+    [
+        (GatedDeltaNetConfig.qwen3_next(), "zigzag", True, "head_gradients"),
+        (KimiDeltaAttentionConfig.glm_5_3_flash(), "contiguous", False, "channel_gradients"),
+    ],
+)
+def test_a_published_delta_layer_lowers_to_every_kernel(config, layout, x64, last):
+    cp = ContextParallel("cp", layout=layout, head_axis="heads")
+    layer = nnx.eval_shape(lambda: new_layer(config, dtype=jnp.bfloat16, cp=cp, rngs=nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), jnp.bfloat16)
+    with jax.enable_x64(x64), as_if_on(cp=4, heads=2):
+        traced = jax.jit(results_and_gradients).trace(layer, x, x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    forward = "prepare", "summary", "outputs"
+    backward = "gradient_summary", "states", "state_gradients", "prepared_gradients", last
+    assert not [name for name in forward + backward if f"delta_{name}" not in text]
 
 
 @needs_new_jax

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxdsa
@@ -83,6 +83,7 @@ def moving_there_and_back(ranks):
 
 @settings(max_examples=60)
 @given(st.sampled_from([2, 5, 8]), st.lists(st.integers(0, 23), min_size=6, max_size=6))
+@example(8, [11, 15, 15, 18, 21, 23])  # A hand that is not full, before any for the last rank.
 def test_changing_layout_loses_no_token(ranks, cuts):
     offsets, tokens = 2 * ranks * np.int32([[0, *sorted(cuts)]]), np.arange(46 * ranks)[None]
     stored = jaxdsa.to_layout(tokens, ranks, layout="zigzag_per_document", document_offsets=offsets)

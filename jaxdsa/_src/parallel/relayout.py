@@ -46,7 +46,7 @@ def in_whole_pieces(shards: Shards[Layout]) -> tuple[Shards[Layout], Move, Move]
     receiver = row // length
     before = jnp.cumsum(receiver[..., None] == jnp.arange(ranks), axis=1, dtype=jnp.int32)
     in_parcel = jnp.take_along_axis(before, receiver[..., None], axis=2, mode="clip")[..., 0] - 1
-    unsorted = receiver * capacity + in_parcel
+    unsorted = jnp.where(receiver < ranks, receiver * capacity + in_parcel, ranks * capacity)
     ordered = _inverse(unsorted, ranks * capacity)
 
     slots = jnp.where(ordered < ranks * hand, take_rows(row, ordered) % length, length)

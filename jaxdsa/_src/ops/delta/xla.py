@@ -134,19 +134,38 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
     # The CPU backend of JAX 0.10 crashes on products that have many more axes than these.
     pairs = _pairs(*(lax.collapse(x, 0, 3) for x in (query, key, log_decay)), product)
     scores, overlaps = (x.reshape(*key.shape[:-1], CHUNK) for x in pairs)
-    solver = lax.linalg.triangular_solve(
-        beta * overlaps, beta * (_ROW == _COLUMN), left_side=True, lower=True, unit_diagonal=True
-    )
     from_start = _decay_over(_COLUMN <= _ROW, log_decay)
     return _Chunks(
         query * from_start,
         key * from_start,
         key * _decay_over(_COLUMN > _ROW, log_decay),
         jnp.pad(value, [(0, 0)] * 4 + [(0, width - value.shape[-1])]),
-        solver,
+        _inverse(beta * overlaps) * beta.mT,
         scores,
         from_start[..., -1, :],
     )
+
+
+@jax.custom_jvp
+def _inverse(lower: jax.Array) -> jax.Array:
+    """Of the identity plus `lower`, by joining the inverses of blocks in pairs.
+
+    `triangular_solve` can deadlock on a CPU, when several calls share few threads.
+    """
+
+    def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        corners = jnp.where(jnp.right_shift(_ROW ^ _COLUMN, level) == 1, lower, 0)
+        return inverse - _between(inverse, corners)
+
+    of_pairs = (_ROW == _COLUMN) - jnp.where(_ROW ^ _COLUMN == 1, lower, 0)
+    return lax.fori_loop(1, CHUNK.bit_length() - 1, join, of_pairs)
+
+
+_inverse.defjvps(lambda d_lower, inverse, lower: -_between(inverse, d_lower))
+
+
+def _between(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    return _exact("...ij,...jk->...ik", _exact("...ij,...jk->...ik", outer, inner), outer)
 
 
 def _log_decay(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -> jax.Array:
