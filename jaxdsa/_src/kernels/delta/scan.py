@@ -196,9 +196,8 @@ def _scan(
     shapes = jax.tree.map(lambda x: (TILE, x.shape[2]), stream)
     shapes = shapes._replace(table=stream.table.shape[2:], value=(TILE, TILE))
     used = [field for field, x in stream._asdict().items() if x is not None]
-    stage_bytes = sum(TILE * getattr(shapes, field)[1] * 2 for field in used[1:]) + 4 * math.prod(
-        shapes.table
-    )
+    tile_bytes = sum(2 * math.prod(getattr(shapes, field)) for field in used[1:])
+    stage_bytes = tile_bytes + 4 * math.prod(shapes.table)
     stages = min(_SHARED_BYTES // stage_bytes, _MOST_STAGES, steps + 1)
 
     def kernel(stream: Stream, padding: Padding, state: Ref, final: Ref, *rest: Ref) -> None:
@@ -267,9 +266,9 @@ def _scan(
                 return state
 
             mine = row, head, pl.ds(warpgroup * WIDTH + part * TILE, TILE)
-            store_small(
-                final.at[mine], lax.fori_loop(0, steps, run, load_small(state.at[mine], MATRIX))
-            )
+            # Under `shard_map` a load has a varying type, which arithmetic in a kernel drops.
+            first = load_small(state.at[mine], MATRIX) + 0.0
+            store_small(final.at[mine], lax.fori_loop(0, steps, run, first))
 
     kernel.__name__ = name
     out_type = [
