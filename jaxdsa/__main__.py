@@ -1,6 +1,6 @@
 """`python -m jaxdsa`."""
 
-from jaxdsa._src.training.cli import main
+from jaxdsa._src.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -63,7 +63,7 @@ def expected(case):
 
 
 def assert_passes_close(got, want, tolerance):
-    """A gate's parameters have sums over all tokens, which may cancel: judge them by their terms."""
+    """A gate's parameters have sums over all tokens, which may cancel: judge by their terms."""
     gates = [passes[1]["log_decay"] for passes in (got, want)]
     if isinstance(gates[0], jaxdsa.DecayGate):
         terms = np.abs(gates[1].raw).sum(axis=(0, 1))

@@ -1,35 +1,15 @@
 """`jaxdsa train` as users run it, in processes of its own."""
 
 import math
-import os
 import re
 import socket
-import subprocess
-import sys
 
 import pytest
 
+from jaxdsa._src.commands.cli import main
+from tests.training.support import finish, metrics, start
+
 SHORT = ["--steps", "12", "--seq-len", "48", "--batch-size", "2", "--mtp-depth", "1"]
-
-
-def start(*options, **variables):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
-    if "--mtp-depth" in options:  # These runs are short, and spend their time compiling.
-        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    command = [sys.executable, "-m", "jaxdsa", "train", *options]
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def finish(*processes):
-    try:
-        outputs = [process.communicate(timeout=400) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes), outputs
-    return outputs
 
 
 def figure(label, report):
@@ -76,6 +56,14 @@ def test_v4_learns_on_two_ranks():
 
 
 @pytest.mark.slow
+def test_the_hybrid_model_learns_on_two_ranks():
+    options = "--model", "hybrid", "--cp", "2", "--mtp-depth", "1", "--steps", "60"
+    ((report, _),) = finish(start(*options, "--batch-size", "2", "--seq-len", "96"))
+    assert figure("held-out loss", report) < figure("byte entropy", report) - 0.2
+    assert figure("depth 1", report) < figure("byte entropy", report)
+
+
+@pytest.mark.slow
 def test_four_ranks_reach_the_losses_of_one(alone):
     ((report, _),) = finish(start(*SHORT, "--cp", "4"))
     assert "4 x cpu" in report
@@ -84,7 +72,7 @@ def test_four_ranks_reach_the_losses_of_one(alone):
 
 @pytest.mark.parametrize("launcher", ["options", "slurm"])
 @pytest.mark.slow
-def test_two_processes_reach_the_losses_of_one(alone, launcher):
+def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
     port = free_port()
 
     def process(rank):
@@ -97,7 +85,9 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher):
                 "--process-id",
                 rank,
             )
-            return start(*SHORT, "--cp", "2", "--exchange", "streaming", *cluster)
+            return start(
+                *SHORT, "--cp", "2", "--exchange", "streaming", *cluster, "--out", tmp_path
+            )
         slurm = {
             "JOB_ID": "1",
             "STEP_NODELIST": "127.0.0.1",
@@ -115,6 +105,11 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher):
     assert "2 x cpu" in report
     assert losses(report) == pytest.approx(alone, abs=2e-3)
     assert "loss" not in silent + no_progress
+    if launcher == "options":
+        assert [line["step"] for line in metrics(tmp_path)] == [*range(1, 13), 12]
+        ((resumed, _),) = finish(start(*SHORT, "--out", tmp_path))
+        assert "after step 12 of 12" in resumed
+        assert losses(resumed) == pytest.approx(losses(report), abs=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -123,10 +118,10 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher):
         (["--cp", "4", "--seq-len", "100"], "--seq-len must be a multiple of 8 .*try 104"),
         (["--implementation", "mosaic_gpu"], "need a Hopper GPU"),
         (["--process-id", "0"], "go together"),
+        (["--save-every", "5"], "needs --out"),
+        (["--out", __file__], "File exists"),
     ],
 )
 def test_bad_options_get_one_line(options, message):
-    process = start(*options)
-    _, errors = process.communicate()
-    assert process.returncode == 1
-    assert re.fullmatch(f"jaxdsa: .*{message}.*\n", errors)
+    with pytest.raises(SystemExit, match=f"^jaxdsa: .*{message}.*$"):
+        main(["train", *options])

@@ -1,11 +1,11 @@
 import json
+import os
+import pathlib
 
-import numpy as np
 import pytest
 
-from jaxdsa._src.training.batches import START, Batcher, Corpus
-from jaxdsa._src.training.cli import main
-from jaxdsa._src.training.text import python_documentation, read_documents
+from jaxdsa._src.commands.cli import main
+from jaxdsa._src.training.text import Place, read_documents
 
 TEXTS = ["plain\ntext", "Привет 世界 🙂\u2028مكتبة", "=1+1 <b> %s {0}"]
 
@@ -20,7 +20,11 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     }
     for file, text in files.items():
         file.write_text(text, encoding, newline=newline)
-    assert read_documents(list(files)) == [text.encode() for text in [*TEXTS, "\n".join(TEXTS)]]
+    documents, places = zip(*read_documents(list(files), 6, Place()), strict=True)
+    assert documents[:3] == tuple(text.encode() for text in TEXTS)
+    assert b"".join(documents[3:]).decode() == "\n".join(TEXTS)
+    for taken, place in enumerate(places, start=1):
+        assert tuple(text for text, _ in read_documents(list(files), 6, place)) == documents[taken:]
 
 
 @pytest.mark.parametrize(
@@ -46,19 +50,7 @@ def test_a_bad_file_gets_one_line(tmp_path, name, content, message):
     assert message in stopped.value.code and "\n" not in stopped.value.code
 
 
-@pytest.mark.parametrize(
-    "documents", [python_documentation(), [b"ab"], [b"x" * 999, b"y"]], ids=len
-)
-def test_every_byte_is_trained_on_or_held_out(documents):
-    corpus = Corpus.of(documents, 64)
-    assert corpus.training and corpus.held_out
-    assert sorted(b"".join(corpus.training + corpus.held_out)) == sorted(b"".join(documents))
-
-    batches = list(Batcher(3, 64, 1, "contiguous").once(corpus.held_out))
-    tokens = np.concatenate([batch.tokens[batch.segment_ids != 0] for batch in batches])
-    assert bytes(tokens[tokens != START].tolist()) == b"".join(corpus.held_out)
-    assert {batch.tokens.shape for batch in batches} == {(3, 64)}
-
-
-def test_byte_entropy():
-    assert Corpus([b"abc"], [b"d"]).byte_entropy() == pytest.approx(np.log(4))
+def test_a_pipe_is_refused():
+    reader, writer = os.pipe()
+    with open(reader), open(writer), pytest.raises(ValueError, match="a pipe cannot be read again"):
+        next(read_documents([pathlib.Path(f"/dev/fd/{reader}")], 9, Place()))

@@ -47,8 +47,13 @@ def choose(
     return "xla"
 
 
+def obstacle_here() -> str | None:
+    """Why no kernel can run, whatever its inputs."""
+    return _obstacle(target_device()[1], jnp.bfloat16, {})
+
+
 def kernels_run_here() -> bool:
-    return _obstacle(target_device()[1], jnp.bfloat16, {}) is None
+    return obstacle_here() is None
 
 
 def target_device() -> tuple[str, str]:

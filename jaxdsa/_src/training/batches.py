@@ -1,20 +1,20 @@
-"""From documents to packed batches of bytes, stored in a layout."""
+"""From pieces of text to packed batches of bytes, stored in a layout."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdsa._src.parallel.layouts import LayoutName, to_layout
 from jaxdsa._src.parallel.packing import pack_documents
+from jaxdsa._src.training.corpus import Corpus
 
 START = 256  # Opens each piece, so that its first byte is predicted too.
 VOCABULARY = START + 1
 
-_HOLD_OUT_EVERY = 20
-_PIECES_AT_ONCE = 1024
+_PIECES_AT_ONCE = 1024  # A saved cursor depends on it.
 
 
 class Batch(NamedTuple):
@@ -23,64 +23,55 @@ class Batch(NamedTuple):
     document_offsets: Any
 
 
-class Corpus(NamedTuple):
-    """Pieces of documents, each short enough for a row."""
+class Cursor(NamedTuple):
+    """How far training has read: whole groups of pieces, then rows of the next group."""
 
-    training: list[bytes]
-    held_out: list[bytes]
-
-    @classmethod
-    def of(cls, documents: Sequence[bytes], length: int) -> "Corpus":
-        total = sum(map(len, documents))
-        size = min(length - 1, max(total // _HOLD_OUT_EVERY, 1))
-        pieces = [text[at : at + size] for text in documents for at in range(0, len(text), size)]
-        if len(pieces) < 2:
-            raise ValueError("One byte of text is too little to train on and hold some out.")
-        training = [piece for number, piece in enumerate(pieces) if number % _HOLD_OUT_EVERY != 1]
-        return cls(training, pieces[1::_HOLD_OUT_EVERY])
-
-    def byte_entropy(self) -> float:
-        """In nats: the loss of a model that knows only how often each byte occurs."""
-        pieces = itertools.chain(self.training, self.held_out)
-        counts = np.zeros(START)
-        for piece in pieces:
-            counts += np.bincount(np.frombuffer(piece, np.uint8), minlength=START)
-        shares = counts[counts > 0] / counts.sum()
-        return float((shares * np.log(1 / shares)).sum())
+    groups: int = 0
+    rows: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Batcher:
+    """What a row holds depends on `padded_to` and not on the devices, so those can change."""
+
     rows: int
     length: int
+    padded_to: int  # Each piece takes a multiple of this many tokens: 1, or an even number.
     num_shards: int
     layout: LayoutName
 
-    def shuffled_forever(self, pieces: Sequence[bytes], seed: int) -> Iterator[Batch]:
-        random = np.random.default_rng(seed)
-        orders = (random.permutation(len(pieces)) for _ in itertools.count())
-        return self.once(pieces[number] for order in orders for number in order)
+    def training(self, corpus: Corpus, seed: int, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
+        """Endless batches, each with the cursor after it."""
+        pieces = corpus.shuffled_forever(seed, skip=start.groups * _PIECES_AT_ONCE)
+        rows = self._packed_rows(pieces, start.groups)
+        return self._batches(itertools.islice(rows, start.rows, None))
 
     def once(self, pieces: Iterable[bytes]) -> Iterator[Batch]:
         """The last batch is filled with rows of padding."""
-        rows = self._packed_rows(iter(pieces))
-        while group := list(itertools.islice(rows, self.rows)):
+        return (batch for batch, _ in self._batches(self._packed_rows(iter(pieces), 0)))
+
+    def _batches(self, rows: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Batch, Cursor]]:
+        while taken := list(itertools.islice(rows, self.rows)):
+            arrays, cursors = zip(*taken, strict=True)
             tokens, segment_ids, offsets = (
-                np.pad(np.stack(part), ((0, self.rows - len(group)), (0, 0)))
-                for part in zip(*group, strict=True)
+                np.pad(np.stack(part), ((0, self.rows - len(taken)), (0, 0)))
+                for part in zip(*arrays, strict=True)
             )
             stored = to_layout(
                 (tokens, segment_ids), self.num_shards, layout=self.layout, document_offsets=offsets
             )
-            yield Batch(*stored, offsets if self.layout == "zigzag_per_document" else None)
+            per_document = self.layout == "zigzag_per_document"
+            yield Batch(*stored, offsets if per_document else None), cursors[-1]
 
-    def _packed_rows(self, pieces: Iterator[bytes]) -> Iterator[tuple[np.ndarray, ...]]:
+    def _packed_rows(self, pieces: Iterator[bytes], groups: int) -> Iterator[tuple[Any, Cursor]]:
         while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
             packed = pack_documents(
-                (np.array([START, *piece], np.int32) for piece in group),
+                (np.r_[np.int32(START), np.frombuffer(piece, np.uint8)] for piece in group),
                 self.length,
-                num_shards=self.num_shards,
-                layout=self.layout,
+                num_shards=max(self.padded_to // 2, 1),
+                layout="zigzag_per_document" if self.padded_to > 1 else "contiguous",
                 capacity=max(self.length // 8, 1),
             )
-            yield from zip(*packed, strict=True)
+            for taken, row in enumerate(zip(*packed, strict=True), start=1):
+                yield row, Cursor(groups, taken)
+            groups += 1

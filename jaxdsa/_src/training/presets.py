@@ -1,6 +1,7 @@
-"""The models that `jaxdsa train` offers."""
+"""The models that `jaxdsa train` offers. Saved runs name them, so they must not change."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from jaxdsa._src.layers.compressed_config import (
     HEAVY,
@@ -9,13 +10,15 @@ from jaxdsa._src.layers.compressed_config import (
     CompressedSparseAttentionConfig,
 )
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
-from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
+
+if TYPE_CHECKING:  # The command line reads the presets, and `doctor` must start without Flax.
+    from jaxdsa._src.layers.kinds import Config
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    layers: list[Config]
+    layers: list["Config"]
     length: int
     rows: int
     learning_rate: float
@@ -69,12 +72,12 @@ _SMALL_V4 = CompressedSparseAttentionConfig(
 )
 
 
-def _every_kind(sparse: CompressedSparseAttentionConfig, heavy_ratio: int) -> list[Config]:
+def _every_kind(sparse: CompressedSparseAttentionConfig, heavy_ratio: int) -> list["Config"]:
     heavy = dataclasses.replace(sparse, layer_type=HEAVY, compress_ratio=heavy_ratio)
     return [dataclasses.replace(sparse, layer_type=WINDOW), sparse, heavy]
 
 
-def _hybrid(sparse: DeepSeekSparseAttentionConfig, heads: int, dim: int) -> list[Config]:
+def _hybrid(sparse: DeepSeekSparseAttentionConfig, heads: int, dim: int) -> list["Config"]:
     """Both kinds of delta rule, then one layer that can look anything up."""
     gdn = GatedDeltaNetConfig(
         hidden_size=sparse.hidden_size,

@@ -1,6 +1,8 @@
 """`jaxdsa train`, from its options to the held-out loss."""
 
 import argparse
+import contextlib
+import functools
 import math
 from typing import Any
 
@@ -8,94 +10,144 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxdsa._src.ops.implementation import choose, kernels_run_here
+from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.ops.implementation import choose
 from jaxdsa._src.parallel.context import ContextParallel
-from jaxdsa._src.parallel.layouts import length_multiple
-from jaxdsa._src.sequence.checks import check_choice
-from jaxdsa._src.training.batches import Batcher, Corpus
+from jaxdsa._src.training.batches import Batcher, Cursor
+from jaxdsa._src.training.corpus import Corpus, Reader
 from jaxdsa._src.training.devices import CONTEXT_AXIS, DATA_AXIS, start_mesh
-from jaxdsa._src.training.loop import evaluate, say, train
+from jaxdsa._src.training.folder import HELD_OUT, Progress, RunFolder, open_folder
+from jaxdsa._src.training.loop import Meter, StageTrainer, evaluate
 from jaxdsa._src.training.model import LanguageModel
-from jaxdsa._src.training.presets import PRESETS, Preset
+from jaxdsa._src.training.presets import PRESETS
+from jaxdsa._src.training.settings import settings_for
 from jaxdsa._src.training.text import python_documentation, read_documents
+
+_STEPS_BETWEEN_READINGS = 5  # Each reading makes the host wait for the device.
 
 
 def run_training(options: argparse.Namespace) -> None:
-    documents = read_documents(options.files) if options.files else python_documentation()
+    if options.save_every and not options.out:
+        raise ValueError("--save-every needs --out.")
     mesh = start_mesh(options)
-    device = mesh.devices.flat[0]
-    name = options.preset or ("small" if kernels_run_here() else "tiny")
-    check_choice(f"--preset for --model {options.model}", name, PRESETS[options.model])
-    preset = PRESETS[options.model][name]
-    dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
-    implementation = choose("jaxdsa train", options.implementation, dtype)
-    batcher = _batcher(options, preset, mesh)
-    corpus = Corpus.of(documents, batcher.length)
-    cp = ContextParallel(
-        CONTEXT_AXIS, layout=options.layout, exchange=options.exchange, batch_axis=DATA_AXIS
-    )
-
-    @jax.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
-    def new_model() -> LanguageModel:
-        settings: dict[str, Any] = {"dtype": dtype, "cp": cp, "implementation": implementation}
-        return LanguageModel(
-            preset, mtp_depth=options.mtp_depth, rngs=nnx.Rngs(options.seed), **settings
-        )
-
-    def report_selection(when: str) -> None:
-        means = evaluate(model, "warmup", batcher.once(corpus.held_out))
-        if means["random"]:
-            say(f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})")
-        else:
-            say(f"captured share {when}: 1 (no held-out piece is longer than the selection)")
-
-    with jax.set_mesh(mesh):
-        model = new_model()
-        size = sum(parameter.size for parameter in jax.tree.leaves(model))
-        source = "" if options.files else " of Python's documentation"
-        say(f"text: {len(documents):,} documents{source}, {sum(map(len, documents)):,} bytes")
-        say(
-            f"model: {options.model} {name}, {size:,} parameters, "
-            f"{batcher.rows} rows of {batcher.length} tokens a step"
-        )
-        say(f"devices: {mesh.size} x {device.device_kind}, {cp.layout}, {cp.exchange}")
-        say(f"implementation: {implementation}, {dtype}")
-        batches = batcher.shuffled_forever(corpus.training, options.seed)
-        if options.dense_steps:
-            train(model, "dense", batches, options.dense_steps, preset.learning_rate)
-        if options.warmup_steps:
-            report_selection("before the warm-up")
-            train(model, "warmup", batches, options.warmup_steps, preset.learning_rate)
-            report_selection("after the warm-up")
-        train(model, "sparse", batches, options.steps or preset.steps, preset.learning_rate)
-        if options.warmup_steps:
-            report_selection("at the end")
-        means = evaluate(model, "sparse", batcher.once(corpus.held_out))
-    for depth in range(1, options.mtp_depth + 1):
-        say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
-    say(f"byte entropy: {corpus.byte_entropy():.4f} nats")
-    say(
-        f"held-out loss: {means['loss']:.4f} nats ({means['loss'] / math.log(2):.3f} bits) per byte"
-    )
+    with open_folder(options.out) if options.out else contextlib.nullcontext() as folder:
+        run = _Run(options, mesh, folder)
+        with jax.set_mesh(mesh):
+            run.train()
+            run.report_held_out()
 
 
-def _batcher(options: argparse.Namespace, preset: Preset, mesh: jax.sharding.Mesh) -> Batcher:
-    """The preset's sizes grow to fit the mesh. Sizes that the user gave are refused instead."""
-
-    def fitted(option: str, given: int | None, default: int, multiple: int, reason: str) -> int:
-        size = given or default
-        fitting = size + -size % multiple
-        if given and fitting != given:
+class _Run:
+    def __init__(
+        self, options: argparse.Namespace, mesh: jax.sharding.Mesh, folder: RunFolder | None
+    ) -> None:
+        """Everything that can be refused is checked before the model is made."""
+        device, saved = mesh.devices.flat[0], folder.progress() if folder else None
+        dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
+        implementation = choose("jaxdsa train", options.implementation, dtype)
+        settings = settings_for(options, mesh.shape[DATA_AXIS], saved.settings if saved else None)
+        from_files: Reader = functools.partial(read_documents, options.files)
+        corpus = Corpus(from_files if options.files else python_documentation, settings.seq_len)
+        if saved and saved.text_digest != corpus.digest:
             raise ValueError(
-                f"{option} must be a multiple of {multiple} for {reason}; try {fitting}."
+                f"{options.out} holds a run on other text. Give the same files in the same order, "
+                "or choose another --out."
             )
-        return fitting
+        self.folder, self.save_every = folder, options.save_every or 200
+        self.corpus, self.settings = corpus, settings
+        self.step, self.cursor = (saved.step, saved.cursor) if saved else (0, Cursor())
+        self.preset = PRESETS[settings.model][settings.preset]
+        sizes = settings.batch_size, settings.seq_len, settings.padded_to
+        self.batcher = Batcher(*sizes, options.cp, options.layout)
+        cp = ContextParallel(
+            CONTEXT_AXIS, layout=options.layout, exchange=options.exchange, batch_axis=DATA_AXIS
+        )
 
-    multiple, replicas = length_multiple(options.layout, options.cp), mesh.shape[DATA_AXIS]
-    layout = f"the {options.layout} layout with --cp {options.cp}"
-    return Batcher(
-        fitted("--batch-size", options.batch_size, preset.rows, replicas, f"--dp {replicas}"),
-        fitted("--seq-len", options.seq_len, preset.length, multiple, layout),
-        options.cp,
-        options.layout,
-    )
+        @jax.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
+        def new_model() -> LanguageModel:
+            common: dict[str, Any] = {"dtype": dtype, "cp": cp, "implementation": implementation}
+            rngs = nnx.Rngs(settings.seed)
+            return LanguageModel(self.preset, mtp_depth=settings.mtp_depth, rngs=rngs, **common)
+
+        self.model = new_model()
+        size = sum(parameter.size for parameter in jax.tree.leaves(self.model))
+        source = "" if options.files else " of Python's documentation"
+        _say(f"text: {corpus.size:,} bytes{source}, in {corpus.pieces:,} pieces")
+        _say(
+            f"model: {settings.model} {settings.preset}, {size:,} parameters, "
+            f"{settings.batch_size} rows of {settings.seq_len} tokens a step"
+        )
+        _say(f"devices: {mesh.size} x {device.device_kind}, {cp.layout}, {cp.exchange}")
+        _say(f"implementation: {implementation}, {dtype}")
+        if saved:
+            longer = ", on a longer schedule" if settings != saved.settings else ""
+            _say(f"resuming after step {saved.step} of {settings.last_step}{longer}")
+
+    def train(self) -> None:
+        settings, first = self.settings, 1
+        lengths: dict[Stage, int] = {
+            "dense": settings.dense_steps,
+            "warmup": settings.warmup_steps,
+            "sparse": settings.steps,
+        }
+        for stage, length in lengths.items():
+            steps, first = range(first, first + length), first + length
+            if not steps or self.step > steps[-1]:
+                continue
+            if stage == "warmup" and self.step < steps[0]:
+                self._report_selection("before the warm-up")
+            self._train_stage(stage, steps)
+            if settings.warmup_steps and stage != "dense":
+                self._report_selection("after the warm-up" if stage == "warmup" else "at the end")
+
+    def report_held_out(self) -> None:
+        means = self._evaluate("sparse")
+        if self.folder:
+            self.folder.record([{"step": self.step, "stage": HELD_OUT, **means}])
+        for depth in range(1, self.settings.mtp_depth + 1):
+            _say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
+        _say(f"byte entropy: {self.corpus.byte_entropy():.4f} nats")
+        bits = means["loss"] / math.log(2)
+        _say(f"held-out loss: {means['loss']:.4f} nats ({bits:.3f} bits) per byte")
+
+    def _train_stage(self, stage: Stage, steps: range) -> None:
+        settings, folder = self.settings, self.folder
+        trainer = StageTrainer(self.model, stage, len(steps), self.preset.learning_rate)
+        del self.model  # So that restoring frees the fresh weights.
+        if folder:
+            if self.step in steps:
+                trainer.arrays = folder.restore(self.step, trainer.arrays)
+            folder.resume_at(self.step)
+        left = range(self.step + 1, steps.stop)
+        batches = self.batcher.training(self.corpus, settings.seed, self.cursor)
+        meter = Meter(stage, steps, len(steps) - len(left), settings.batch_size * settings.seq_len)
+        with meter.bar:
+            for step, (batch, cursor) in zip(left, batches, strict=False):
+                meter.add(step, trainer.step(batch))
+                self.step, self.cursor = step, cursor
+                due = step % self.save_every == 0 or step == steps[-1]
+                if not due and (step - left[0]) % _STEPS_BETWEEN_READINGS:
+                    continue
+                lines = meter.read()
+                if folder:
+                    folder.record(lines)
+                if folder and due:
+                    folder.save(
+                        Progress(settings, self.corpus.digest, step, cursor), trainer.arrays
+                    )
+        self.model = trainer.model
+
+    def _evaluate(self, stage: Stage) -> dict[str, float]:
+        return evaluate(self.model, stage, self.batcher.once(self.corpus.held_out()))
+
+    def _report_selection(self, when: str) -> None:
+        means = self._evaluate("warmup")
+        if means["random"]:
+            _say(f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})")
+        else:
+            _say(f"captured share {when}: 1 (no held-out piece is longer than the selection)")
+
+
+def _say(line: str) -> None:
+    if jax.process_index() == 0:
+        print(line, flush=True)

@@ -1,67 +1,90 @@
-"""Reading documents from users' files."""
+"""Reading documents from users' files, from any place that an earlier reading marked."""
 
+import contextlib
 import json
 import pathlib
+import re
 from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
+from typing import NamedTuple, TextIO
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # Bytes that are not UTF-8 are read as the latter.
 
 
-def read_documents(paths: Sequence[pathlib.Path]) -> list[bytes]:
-    """As UTF-8. A JSON Lines file has a document on each line, and any other file is one."""
-    documents = []
-    for path in paths:
-        text = _read_text(path)
-        is_json = path.suffix.lower() in _JSON_LINES
-        found = [
-            text for text in (_records(path, text) if is_json else [text.strip().encode()]) if text
-        ]
+class Place(NamedTuple):
+    file: int = 0
+    offset: int = 0
+    line: int = 1
+
+
+def read_documents(
+    paths: Sequence[pathlib.Path], longest: int, start: Place
+) -> Iterator[tuple[bytes, Place]]:
+    """Each document as UTF-8, and the place after it.
+
+    A JSON Lines file has one on each line. Any other file is cut every `longest` characters.
+    """
+    for number in range(start.file, len(paths)):
+        path = paths[number]
+        _, offset, line = start if number == start.file else Place()
+        is_json, found = path.suffix.lower() in _JSON_LINES, offset > 0
+        with _opened(path) as file:
+            file.seek(offset)
+            while text := file.readline() if is_json else file.read(longest):
+                _check_is_text(text, path, line)
+                if is_json:
+                    document = _record(text, f"{path}, line {line}")
+                else:
+                    kept = text if found else text.lstrip()
+                    document = (kept if len(text) == longest else kept.rstrip()).encode()
+                line += text.count("\n")
+                if document:
+                    found = True
+                    yield document, Place(number, file.tell(), line)
         if not found:
             raise ValueError(f"{path}: the file holds no text.")
-        documents += found
-    return documents
 
 
-def python_documentation() -> list[bytes]:
+def python_documentation(longest: int, start: Place) -> Iterator[tuple[bytes, Place]]:
     """Topics quote one another, so each paragraph is kept once: held-out text must be unseen."""
     seen: set[str] = set()
-    documents = []
-    for _, topic in sorted(topics.items()):
+    for number, (_, topic) in enumerate(sorted(topics.items())):
         paragraphs = [text for text in dict.fromkeys(topic.split("\n\n")) if text not in seen]
         seen.update(paragraphs)
-        documents.append("\n\n".join(paragraphs).strip().encode())
-    return [document for document in documents if document]
+        if number >= start.file and (document := "\n\n".join(paragraphs).strip().encode()):
+            yield document, Place(number + 1)
 
 
-def _read_text(path: pathlib.Path) -> str:
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[TextIO]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            if not file.seekable():
+                raise ValueError(f"{path}: a pipe cannot be read again. Save its text to a file.")
+            yield file
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a NUL byte, so not text. Save the file as UTF-8.")
-    return text
 
 
-def _records(path: pathlib.Path, text: str) -> Iterator[bytes]:
-    # Not `splitlines`: it also splits at characters that JSON strings may hold.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise ValueError(f"{where}: each line must be one JSON object ({reason}).") from None
-        if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
-            raise ValueError(f'{where}: expected an object whose "text" field is a string.')
-        try:
-            yield record["text"].replace("\r\n", "\n").strip().encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"{where}: the text holds half of a surrogate pair.") from None
+def _check_is_text(text: str, path: pathlib.Path, line: int) -> None:
+    if bad := _NOT_TEXT.search(text):
+        line += text.count("\n", 0, bad.start())
+        fault = "a NUL byte, so not text" if bad[0] == "\0" else "not UTF-8 text"
+        raise ValueError(f"{path}, line {line}: {fault}. Save the file as UTF-8.")
+
+
+def _record(line: str, where: str) -> bytes:
+    if not line.strip():
+        return b""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", error)
+        raise ValueError(f"{where}: each line must be one JSON object ({reason}).") from None
+    if not (isinstance(record, dict) and isinstance(record.get("text"), str)):
+        raise ValueError(f'{where}: expected an object whose "text" field is a string.')
+    try:
+        return record["text"].replace("\r\n", "\n").strip().encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{where}: the text holds half of a surrogate pair.") from None

@@ -132,7 +132,7 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
     log_decay = jnp.where(dead, LOWEST_LOG_DECAY, log_decay)
 
     # The CPU backend of JAX 0.10 crashes on products that have many more axes than these.
-    pairs = _pairs(*(lax.collapse(x, 0, 3) for x in (query, key, log_decay)), product)
+    pairs = _pairs(product, *(lax.collapse(x, 0, 3) for x in (query, key, log_decay)))
     scores, overlaps = (x.reshape(*key.shape[:-1], CHUNK) for x in pairs)
     from_start = _decay_over(_COLUMN <= _ROW, log_decay)
     return _Chunks(
@@ -184,7 +184,7 @@ def _decay_over(spans: np.ndarray, log_decay: jax.Array) -> jax.Array:
 
 
 def _pairs(
-    query: jax.Array, key: jax.Array, log_decay: jax.Array, product: Any
+    product: Any, query: jax.Array, key: jax.Array, log_decay: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each query's and each key's product with the keys before it, decayed over the distance."""
     both, earlier = jnp.stack([query, key]), _COLUMN < _ROW

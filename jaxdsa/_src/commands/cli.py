@@ -6,18 +6,22 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import get_args
 
+from jaxdsa._src.commands.doctor import run_doctor
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import Exchange
 from jaxdsa._src.parallel.layouts import LayoutName
 from jaxdsa._src.training.presets import PRESETS
-from jaxdsa._src.training.run import run_training
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
+        if options.command == "doctor":
+            sys.exit(0 if run_doctor() else 1)
+        from jaxdsa._src.training.run import run_training  # Flax and Orbax take seconds to import.
+
         run_training(options)
-    except (ValueError, FloatingPointError) as error:
+    except (ValueError, FloatingPointError, OSError) as error:
         sys.exit(f"jaxdsa: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -25,11 +29,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxdsa", description="Long-context training in JAX.")
-    summary = "Train a byte-level language model of this library's layers."
-    # Abbreviations would break as soon as a new option shares their prefix.
-    train = parser.add_subparsers(dest="command", required=True).add_parser(
-        "train", help=summary, description=summary, allow_abbrev=False
-    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # Abbreviations would break as soon as a new option shares their prefix.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    train = command("train", "Train a byte-level language model of this library's layers.")
+    command("doctor", "Show versions, devices and implementations, and check each operation.")
     train.add_argument(
         "files",
         nargs="*",
@@ -46,27 +53,37 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--model",
         choices=PRESETS,
-        default="dsa",
-        help="DeepSeek-V3.2's layers, V4's, or delta rule layers below a V3.2 one",
+        help="DeepSeek-V3.2's layers (the default), V4's, or delta rule layers below a V3.2 one",
     )
     presets = dict.fromkeys(name for names in PRESETS.values() for name in names)
     train.add_argument(
         "--preset", choices=presets, help="default: small on a Hopper GPU, else tiny"
     )
     number(train, "--steps", 1, None, "steps of the sparse stage; default: the preset's")
-    number(train, "--warmup-steps", 0, 0, "steps before those, in which only the indexers learn")
-    number(train, "--dense-steps", 0, 0, "steps before both, with dense attention and no indexers")
+    number(train, "--warmup-steps", 0, None, "steps before those, in which only the indexers learn")
+    number(
+        train, "--dense-steps", 0, None, "steps before both, with dense attention and no indexers"
+    )
     number(train, "--seq-len", 2, None, "tokens in a row; default: the preset's")
     number(
         train, "--batch-size", 1, None, "rows in a step, over all devices; default: the preset's"
     )
-    number(train, "--mtp-depth", 0, 0, "further tokens to predict")
-    number(train, "--seed", 0, 0, "for the weights and the order of the text")
+    number(train, "--mtp-depth", 0, None, "further tokens to predict")
+    number(train, "--seed", 0, None, "for the weights and the order of the text")
     train.add_argument(
         "--implementation",
         choices=get_args(Implementation),
         help="default: the kernels where they run",
     )
+
+    saving = train.add_argument_group("saving")
+    saving.add_argument(
+        "--out",
+        type=pathlib.Path,
+        metavar="DIR",
+        help="for checkpoints and metrics; if it holds a run, that run is resumed",
+    )
+    number(saving, "--save-every", 1, None, "steps between checkpoints; default: 200")
 
     mesh = train.add_argument_group("several devices")
     number(mesh, "--cp", 1, 1, "devices that share each row; on a CPU they are simulated")

@@ -1,0 +1,30 @@
+"""`jaxdsa train` in a process of its own, and what it leaves in a folder."""
+
+import json
+import os
+import subprocess
+import sys
+
+
+def start(*options, **variables):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    if "--mtp-depth" in options:  # These runs are short, and spend their time compiling.
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    command = [sys.executable, "-m", "jaxdsa", "train", *map(str, options)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def finish(*processes):
+    try:
+        outputs = [process.communicate(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), outputs
+    return outputs
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,99 @@
+import json
+import shutil
+import time
+
+import filelock
+import pytest
+
+from jaxdsa._src.commands.cli import main
+from tests.support import DATA
+from tests.training.support import finish, metrics, start
+
+STORED = DATA / "run_format_1"
+TEXT = STORED / "text.txt"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A run that was killed in its warm-up, two steps after its checkpoint."""
+    return shutil.copytree(STORED / "out", tmp_path / "run é")
+
+
+def train(*options):
+    main(["train", *map(str, options)])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_the_stored_format_resumes_on_other_devices_as_if_unbroken(folder, capsys):
+    train(TEXT, "--out", folder, "--cp", 2, "--dp", 2)
+    assert "resuming after step 5 of 12" in capsys.readouterr().out
+    assert metrics(folder) == [pytest.approx(line, abs=2e-4) for line in metrics(STORED)]
+
+
+@pytest.mark.slow
+def test_a_kill_during_a_save_loses_nothing_and_a_run_can_grow(tmp_path):
+    options = TEXT, "--steps", 30, "--seq-len", 48, "--batch-size", 2, "--mtp-depth", 0
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+    process = start(*options, "--out", broken, "--save-every", 7)
+    while not any(broken.glob("checkpoints/14.*tmp*/arrays*")):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.001)
+    process.kill()
+    process.communicate()
+    for folder in broken, whole, whole:
+        ((report, _),) = finish(start(*options, "--out", folder))
+        assert metrics(folder) == metrics(broken)
+    assert "after step 30 of 30" in report and not any(broken.glob("checkpoints/*tmp*"))
+
+    finish(start(TEXT, "--out", whole, "--steps", 32, "--mtp-depth", 0))
+    assert metrics(whole)[:31] == metrics(broken)
+    assert [line["step"] for line in metrics(whole)[31:]] == [31, 32, 32]
+
+
+def refused(folder, message, *options):
+    before = contents(folder)
+    with pytest.raises(SystemExit, match=f"^jaxdsa: .*{message}.*$"):
+        train(*options, "--out", folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([TEXT, "--model", "v4"], "holds a run with --model dsa, not v4"),
+        ([TEXT, "--mtp-depth", 1], "--mtp-depth 0, not 1"),
+        ([TEXT, "--steps", 1], "--steps 4, not 1"),
+        ([TEXT, "--seed", 1], "--seed 0, not 1"),
+        ([TEXT, "--dp", 3], "--batch-size must be a multiple of 3 .* has 2"),
+        ([TEXT, "--layout", "zigzag_per_document"], "Resume with --layout zigzag"),
+        ([TEXT, TEXT], "other text"),
+        ([], "other text"),
+    ],
+)
+def test_another_run_is_refused(folder, options, message):
+    refused(folder, message, *options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("jaxdsa.json", json.dumps({"format": 2}), "has format 2, and this jaxdsa reads 1"),
+        ("jaxdsa.json", "", "does not name a format"),
+        ("jaxdsa.json", None, "holds checkpoints, but no jaxdsa.json"),
+        ("checkpoints/5/run/metadata", "{", "checkpoints/5 cannot be read"),
+        ("checkpoints/5/arrays/manifest.ocdbt", "", "checkpoints/5 cannot be read"),
+    ],
+)
+def test_a_foreign_or_damaged_folder_is_left_alone(folder, name, text, message):
+    (folder / name).unlink()
+    if text is not None:
+        (folder / name).write_text(text)
+    refused(folder, message, TEXT)
+
+
+def test_two_runs_do_not_share_a_folder(folder):
+    with filelock.FileLock(folder / ".lock"):
+        refused(folder, "Another run is writing", TEXT)
