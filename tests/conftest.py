@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ.setdefault("MPLBACKEND", "agg")
 
 import hypothesis
 import jax
@@ -30,7 +31,7 @@ def pytest_runtest_setup(item):
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
-    for marker in "interpreted", "transformers":
+    for marker in "interpreted", "notebooks", "transformers":
         if item.get_closest_marker(marker) and markers != marker:
             pytest.skip(f"run with -m {marker}")
 

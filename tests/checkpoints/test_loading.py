@@ -1,30 +1,16 @@
-import json
 import re
+import shutil
 
 import chex
+import huggingface_hub
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from jaxdsa.nnx import load_layer
+from tests.checkpoints.support import as_layer, save, write_index
 from tests.layers.support import by_name
 from tests.support import DATA
-
-
-def save(folder, case="v32", edit=lambda tensors: tensors, **changes):
-    config = json.loads((DATA / case / "config.json").read_text()) | changes
-    config = {name: value for name, value in config.items() if value is not None}
-    (folder / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
-    tensors = list(edit(load_file(DATA / case / "weights.safetensors")).items())
-    for part in range(2):
-        save_file(dict(tensors[part::2]), folder / f"model-{part}.safetensors")
-    return folder
-
-
-def as_layer(number):
-    return lambda tensors: {
-        name.replace(".0.", f".{number}."): value for name, value in tensors.items()
-    }
 
 
 def test_another_layer_in_bfloat16_with_the_published_rope_fields(tmp_path):
@@ -146,3 +132,67 @@ def test_v4_under_its_published_names_and_fields(tmp_path, case, ratio):
 def test_an_unknown_v4_layer_type(tmp_path):
     with pytest.raises(ValueError, match=r"layer_types must be one of.*'full_attention'"):
         load_layer(save(tmp_path, "v4_csa", layer_types=["full_attention"]))
+
+
+NORM = "model.layers.0.self_attn.q_a_layernorm.weight"
+
+
+def test_other_layers_shards_need_not_be_there(tmp_path):
+    write_index(save(tmp_path), **{NORM.replace(".0.", ".1."): "absent.safetensors"})
+    chex.assert_trees_all_equal(by_name(load_layer(tmp_path)), by_name(load_layer(DATA / "v32")))
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [
+        ("../outside.safetensors", "in the same folder"),
+        ("/outside.safetensors", "in the same folder"),
+        ("..\\outside.safetensors", "in the same folder"),
+        ("pytorch_model.bin", "must be a .*safetensors file"),
+        ("absent.safetensors", f"puts {NORM} in .*absent.safetensors, but it is not there"),
+        (None, "index.json"),
+    ],
+)
+def test_a_bad_index(tmp_path, shard, message):
+    with pytest.raises(ValueError, match=message):
+        load_layer(write_index(save(tmp_path), **{NORM: shard}))
+
+
+def test_a_tensor_that_the_layer_would_ignore(tmp_path):
+    bias = {"model.layers.0.self_attn.o_proj.bias": np.ones(3)}
+    with pytest.raises(ValueError, match=r"o_proj\.bias, which the layer lacks"):
+        load_layer(save(tmp_path, edit=lambda tensors: tensors | bias))
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("gdn_layer_qwen3_next", {"layer_types": ["full_attention"]}, "not linear attention"),
+        ("gdn_layer_qwen3_5", {"hidden_act": "gelu"}, "hidden_act must be one of"),
+        ("kda_layer_kimi_linear", {"allow_neg_eigval": True}, "allow_neg_eigval"),
+        ("v32", {"quantization_config": {"quant_method": "awq"}}, "quant_method.*'awq'"),
+    ],
+)
+def test_other_mathematics_is_refused(tmp_path, case, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_layer(save(tmp_path, case, **changes))
+
+
+def test_by_name_only_the_layers_shards_are_fetched(tmp_path, monkeypatch):
+    snapshot, fetched = tmp_path / "commit", set()
+    snapshot.mkdir()
+    write_index(save(tmp_path), **{NORM.replace(".0.", ".1."): "large.safetensors"})
+
+    def download(model, name, revision=None):
+        assert revision == "commit" or name == "config.json"
+        if model != "someone/model" or not (tmp_path / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        fetched.add(name)
+        return shutil.copy(tmp_path / name, snapshot)
+
+    (tmp_path / "large.safetensors").touch()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    chex.assert_trees_all_equal(*(by_name(load_layer(x)) for x in ("someone/model", DATA / "v32")))
+    assert "model-0.safetensors" in fetched and "large.safetensors" not in fetched
+    with pytest.raises(ValueError, match="no folder someone/else, and the hub did not give it"):
+        load_layer("someone/else")

@@ -1,0 +1,86 @@
+"""The layers as Linen modules.
+
+`nnx.bridge.ToLinen` would draw new weights in every call, and keep those that `params` lacks.
+"""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx, traverse_util
+
+from jaxdsa._src.layers import compressed_attention, delta, sparse_attention
+from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.layers.base import AttentionAux
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel
+
+
+class _Layer(linen.Module):
+    config: Any
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    cp: ContextParallel | None = None
+    implementation: Implementation | None = None
+
+    _NNX: ClassVar[Any]
+
+    @linen.compact
+    def __call__(self, x: jax.Array, **per_token: Any) -> tuple[jax.Array, AttentionAux]:
+        """As the NNX layer is called."""
+        names = {field.name for field in dataclasses.fields(self)} - {"parent", "name"}
+        options = {name: getattr(self, name) for name in names}
+
+        def new(key: Any) -> nnx.Module:
+            return self._NNX(**options, rngs=nnx.Rngs(key))
+
+        if self.is_mutable_collection("params") and not self.variables.get("params"):
+            for name, value in nnx.to_pure_dict(nnx.state(new(self.make_rng("params")))).items():
+                self.put_variable("params", name, value)
+        layer = nnx.eval_shape(lambda: new(0))
+        stored = traverse_util.flatten_dict(linen.unbox(self.variables.get("params", {})))
+        variables = {path: v for path, v in nnx.iter_graph(layer) if isinstance(v, nnx.Param)}
+        for path in sorted(stored.keys() ^ variables.keys()):
+            fault = "lacks" if path in variables else "holds the unknown"
+            raise ValueError(f"params {fault} {'/'.join((*self.path, *path))}.")
+        for path, variable in variables.items():
+            self._check_shape(path, stored[path].shape, variable.get_value().shape)
+            variable.set_value(stored[path])
+        return layer(x, **per_token)
+
+    def _check_shape(self, path: Any, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        # Inside a `shard_map`, these are shares of the heads, which the layer itself checks.
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        if shape != wanted and not (manual and path[0] in self._NNX._SPLIT_BY_HEAD):
+            name = "/".join((*self.path, *path))
+            raise ValueError(f"params has {name} of shape {shape}; the config implies {wanted}.")
+
+
+class DeepSeekSparseAttention(_Layer):
+    """`jaxdsa.nnx.DeepSeekSparseAttention`, with the same parameters under the same names."""
+
+    stage: Stage = "sparse"
+
+    _NNX = sparse_attention.DeepSeekSparseAttention
+
+
+class CompressedSparseAttention(_Layer):
+    """`jaxdsa.nnx.CompressedSparseAttention`, with the same parameters under the same names."""
+
+    stage: Stage = "sparse"
+    save_one_output: bool = True
+
+    _NNX = compressed_attention.CompressedSparseAttention
+
+
+class GatedDeltaNet(_Layer):
+    """`jaxdsa.nnx.GatedDeltaNet`, with the same parameters under the same names."""
+
+    _NNX = delta.GatedDeltaNet
+
+
+class KimiDeltaAttention(_Layer):
+    """`jaxdsa.nnx.KimiDeltaAttention`, with the same parameters under the same names."""
+
+    _NNX = delta.KimiDeltaAttention

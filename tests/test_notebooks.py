@@ -1,0 +1,30 @@
+import json
+import pathlib
+
+import pytest
+
+NOTEBOOKS = sorted(pathlib.Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+    return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+@each_notebook
+def test_it_is_stored_with_its_pictures(path):
+    assert pictures(json.loads(path.read_bytes())) > 0
+
+
+@each_notebook
+@pytest.mark.notebooks
+def test_it_runs_and_draws_them_again(path, tmp_path, monkeypatch):
+    """The notebooks assert what their text claims."""
+    import nbclient
+    import nbformat
+
+    monkeypatch.delenv("MPLBACKEND")
+    stored = nbformat.read(path, as_version=4)
+    count = pictures(stored)
+    assert pictures(nbclient.execute(stored, cwd=tmp_path)) == count
