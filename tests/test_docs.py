@@ -14,7 +14,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_examples_run_and_give_finite_arrays(code):
+def test_examples_run_and_give_finite_arrays(code, monkeypatch):
+    monkeypatch.chdir(ROOT)
     names = {}
     exec(code, names)
     arrays = [value for value in names.values() if isinstance(value, jax.Array)]

@@ -66,14 +66,9 @@ def test_one_key_again_and_again(path, kind, log_decay):
     case = case.replace(
         key=like["key"](0.5), beta=like["beta"](1), log_decay=like["log_decay"](log_decay)
     )
-    (results, got), (wanted, want) = check = (
-        compiled_passes(case, implementation=path.implementation),
-        expected(case),
-    )
-    # Each write erases the one before, so the decay's gradient is a difference of equal terms.
-    scale = np.abs(want["beta"]).max()
-    np.testing.assert_allclose(*(x[1].pop("log_decay") for x in check), 0, path.tolerance * scale)
-    assert_close((results, got), (wanted, want), path.tolerance)
+    # A state is now the sum of a chunk's 64 updates, which cancel, and which the matrix units take
+    # in bfloat16: their rounding errors of 2^-8 add up to the root of 64 times that.
+    check_delta(path if path == XLA_BF16 else path._replace(tolerance=2**-5), case)
 
 
 @pytest.mark.parametrize(
