@@ -7,6 +7,11 @@ import hypothesis
 import jax
 import pytest
 
+if jax.__version_info__ < (0, 11):  # This halves the time to compile. Later versions lack it.
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "")
+        + " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 

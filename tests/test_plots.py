@@ -70,7 +70,8 @@ def test_a_delta_state(ax, kind):
         assert_close(np.asarray(shown), np.linalg.norm(state[1, 2], axis=-1), XLA.tolerance)
 
 
-def test_bad_input():
+def test_bad_input_opens_no_figure():
+    pyplot.close("all")
     with pytest.raises(ValueError, match=r"indices must have shape \[B, T, K\]"):
         plot.selection(np.zeros((4, 2), int))
     with pytest.raises(ValueError, match="row must be below 1"):

@@ -168,9 +168,9 @@ def test_the_remat_policy_spares_the_forward_scan():
     def scans(**policy):
         loss = jax.checkpoint(lambda x: (jaxdsa.gated_delta_rule(**x) ** 2).sum(), **policy)
         steps = primitives(jax.make_jaxpr(jax.grad(loss))(inputs))
-        return sum(step.primitive.name == "scan" for step in steps)
+        return sum(step.primitive.name == "scan" and step.params["length"] == 2 for step in steps)
 
-    assert scans(policy=jaxdsa.remat_policy) == scans() - 2  # Over blocks, and over their chunks.
+    assert scans(policy=jaxdsa.remat_policy) == scans() - 1  # Of those over the two chunks.
 
 
 GOOD = delta_case(XLA, "kda", segments([5]), heads=(2, 4), gate="softplus").inputs

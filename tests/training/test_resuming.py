@@ -97,3 +97,10 @@ def test_a_foreign_or_damaged_folder_is_left_alone(folder, name, text, message):
 def test_two_runs_do_not_share_a_folder(folder):
     with filelock.FileLock(folder / ".lock"):
         refused(folder, "Another run is writing", TEXT)
+
+
+@pytest.mark.parametrize("out", ["gs://bucket/run", ""])
+def test_an_address_or_an_unset_variable_is_not_taken_for_a_folder(out, capsys):
+    with pytest.raises(SystemExit):
+        train("--out", out)
+    assert "must be the path of a folder" in capsys.readouterr().err

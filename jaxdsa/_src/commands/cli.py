@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     saving = train.add_argument_group("saving")
     saving.add_argument(
         "--out",
-        type=pathlib.Path,
+        type=folder,
         metavar="DIR",
         help="for checkpoints and metrics; if it holds a run, that run is resumed",
     )
@@ -110,6 +110,12 @@ def _at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def folder(text: str) -> pathlib.Path:
+    if "://" in text or not text:
+        raise argparse.ArgumentTypeError(f"must be the path of a folder, got {text!r}")
+    return pathlib.Path(text).expanduser()
 
 
 def device_ids(text: str) -> list[int]:
