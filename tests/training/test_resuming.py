@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 import time
 
 import filelock
@@ -87,7 +88,8 @@ def test_another_run_is_refused(folder, options, message):
         ("checkpoints/5/arrays/manifest.ocdbt", "", "checkpoints/5 cannot be read"),
     ],
 )
-def test_a_foreign_or_damaged_folder_is_left_alone(folder, name, text, message):
+def test_a_foreign_or_damaged_folder_is_left_alone(folder, monkeypatch, name, text, message):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # A failed read replaces it.
     (folder / name).unlink()
     if text is not None:
         (folder / name).write_text(text)

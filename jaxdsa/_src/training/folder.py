@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -88,8 +89,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
+        # After a failure, each read still under way would print a traceback of its own.
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             yield
+            sys.unraisablehook = hook
         except Exception as error:  # Orbax and TensorStore raise many types, `Exception` too.
             raise ValueError(
                 f"{self._path / _CHECKPOINTS / str(step)} cannot be read ({error!r:.200}). "
