@@ -77,3 +77,14 @@ def test_parameters_are_those_of_nnx_and_are_checked():
     ]:
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(module.apply, {"params": changed}, X)
+
+
+def test_heads_may_be_split_inside_the_callers_shard_map():
+    params = jax.eval_shape(jaxdsa.linen.DeepSeekSparseAttention(CONFIG).init, jax.random.key(0), X)
+    specs = dict.fromkeys(params["params"], jax.P()) | {"o_proj": jax.P("heads")}
+    specs |= dict.fromkeys(["q_b_proj", "kv_b_proj"], jax.P(None, "heads"))
+    cp = jaxdsa.ContextParallel("cp", head_axis="heads")
+    tokens, module = jax.P(None, "cp"), jaxdsa.linen.DeepSeekSparseAttention(CONFIG, cp=cp)
+    with jax.set_mesh(cpu_mesh(cp=2, heads=2)):
+        run = jax.shard_map(module.apply, in_specs=({"params": specs}, tokens), out_specs=tokens)
+        assert jax.eval_shape(run, params, X)[0].shape == X.shape

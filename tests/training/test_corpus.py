@@ -7,6 +7,7 @@ import chex
 import numpy as np
 import pytest
 
+from jaxdsa import from_layout
 from jaxdsa._src.training import batches
 from jaxdsa._src.training import corpus as corpus_module
 from jaxdsa._src.training.batches import START, Batcher, Cursor
@@ -60,6 +61,17 @@ def test_every_cursor_continues_the_same_batches(tmp_path):
     for done, (_, cursor) in enumerate(unbroken[:-2], start=1):
         resumed = take(batcher.training(corpus, 7, cursor), 2)
         chex.assert_trees_all_equal(resumed, unbroken[done : done + 2])
+
+
+def test_the_rows_do_not_depend_on_the_devices(tmp_path):
+    corpus = corpus_of(tmp_path, *map(numbers, range(1, 20)))
+
+    def first_rows(ranks, layout):
+        batch, _ = next(Batcher(4, 64, 8, ranks, layout).training(corpus, 0, Cursor()))
+        return from_layout(batch[:2], ranks, layout=layout, document_offsets=batch[2])
+
+    meshes = (4, "zigzag_per_document"), (2, "zigzag_per_document"), (8, "zigzag")
+    chex.assert_trees_all_equal(*itertools.starmap(first_rows, meshes))
 
 
 def test_memory_does_not_hold_the_text(tmp_path, monkeypatch):
