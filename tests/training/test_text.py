@@ -20,7 +20,8 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     }
     for file, text in files.items():
         file.write_text(text, encoding, newline=newline)
-    documents, places = zip(*read_documents(list(files), 6, Place()), strict=True)
+    marked = [(text, here()) for text, here in read_documents(list(files), 6, Place())]
+    documents, places = zip(*marked, strict=True)
     assert documents[:3] == tuple(text.encode() for text in TEXTS)
     assert b"".join(documents[3:]).decode() == "\n".join(TEXTS)
     for taken, place in enumerate(places, start=1):

@@ -17,6 +17,7 @@ from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.configs import layer_config, text_config
 from jaxdsa._src.checkpoints.files import Checkpoint, Entry, replace_tensors
 from jaxdsa._src.checkpoints.names import Stored, prefixes, stored_tensors
+from jaxdsa._src.layers.base import parameters_by_name
 from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
@@ -49,7 +50,7 @@ def load_layer(
     source = _StoredLayer.of(Checkpoint.in_folder_or_on_hub(folder), layer)
     options = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
     module = nnx.eval_shape(lambda: new_layer(source.config, rngs=nnx.Rngs(0), cp=cp, **options))
-    variables = _variables(module)
+    variables = parameters_by_name(module)
     shapes = {name: variable.get_value() for name, variable in variables.items()}
     for stored, values, scales in source.tensors(shapes):
         tensor = values.read()
@@ -149,17 +150,12 @@ class _StoredLayer(NamedTuple):
         return found[1]
 
 
-def _variables(module: AnyLayer) -> dict[str, nnx.Param]:
-    found = nnx.iter_graph(module)
-    return {".".join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}
-
-
 def _new_tensors(module: AnyLayer, folder: pathlib.Path, layer: int) -> dict[Entry, np.ndarray]:
     if not isinstance(module, AnyLayer):
         raise ValueError(f"module must be a layer of jaxdsa.nnx, got {type(module).__name__}.")
     target = _StoredLayer.of(Checkpoint.in_folder(folder), layer)
     _check_same_config(module.config, target.config, f"layer {layer} of {folder}")
-    ours = {name: variable[...] for name, variable in _variables(module).items()}
+    ours = {name: variable[...] for name, variable in parameters_by_name(module).items()}
     tensors = {}
     for stored, values, scales in target.tensors(ours):
         tensors[values] = stored.join(ours)

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if options.command == "doctor":
             sys.exit(0 if run_doctor() else 1)
-        from jaxdsa._src.training.run import run_training  # Flax and Orbax take seconds to import.
+        from jaxdsa._src.training.run import run_training  # `doctor` must start without Flax.
 
         run_training(options)
     except (ValueError, FloatingPointError, OSError) as error:

@@ -144,6 +144,11 @@ class Layer(nnx.Module):
         return count // parts
 
 
+def parameters_by_name(layer: Layer, separator: str = ".") -> dict[str, nnx.Param]:
+    found = nnx.iter_graph(layer)
+    return {separator.join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}
+
+
 def _run_layer(
     shards: Shards, *arguments: Any, structure: Any, plan: Any
 ) -> tuple[jax.Array, AttentionAux]:

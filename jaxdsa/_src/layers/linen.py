@@ -12,7 +12,7 @@ from flax import linen, nnx, traverse_util
 
 from jaxdsa._src.layers import compressed_attention, delta, sparse_attention
 from jaxdsa._src.layers.attention_base import Stage
-from jaxdsa._src.layers.base import AttentionAux
+from jaxdsa._src.layers.base import AttentionAux, parameters_by_name
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 
@@ -32,28 +32,28 @@ class _Layer(linen.Module):
         names = {field.name for field in dataclasses.fields(self)} - {"parent", "name"}
         options = {name: getattr(self, name) for name in names}
 
-        def new(key: Any) -> nnx.Module:
+        def new(key: Any) -> Any:
             return self._NNX(**options, rngs=nnx.Rngs(key))
 
         if self.is_mutable_collection("params") and not self.variables.get("params"):
             for name, value in nnx.to_pure_dict(nnx.state(new(self.make_rng("params")))).items():
                 self.put_variable("params", name, value)
         layer = nnx.eval_shape(lambda: new(0))
-        stored = traverse_util.flatten_dict(linen.unbox(self.variables.get("params", {})))
-        variables = {path: v for path, v in nnx.iter_graph(layer) if isinstance(v, nnx.Param)}
-        for path in sorted(stored.keys() ^ variables.keys()):
-            fault = "lacks" if path in variables else "holds the unknown"
-            raise ValueError(f"params {fault} {'/'.join((*self.path, *path))}.")
-        for path, variable in variables.items():
-            self._check_shape(path, stored[path].shape, variable.get_value().shape)
-            variable.set_value(stored[path])
+        params = linen.unbox(self.variables.get("params", {}))
+        stored, ours = traverse_util.flatten_dict(params, sep="/"), parameters_by_name(layer, "/")
+        if odd := min(stored.keys() ^ ours.keys(), default=None):
+            fault = "lacks" if odd in ours else "holds the unknown"
+            raise ValueError(f"params {fault} {'/'.join((*self.path, odd))}.")
+        for name, variable in ours.items():
+            self._check_shape(name, stored[name].shape, variable.get_value().shape)
+            variable.set_value(stored[name])
         return layer(x, **per_token)
 
-    def _check_shape(self, path: Any, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    def _check_shape(self, name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         # Inside a `shard_map`, these are shares of the heads, which the layer itself checks.
         manual = jax.sharding.get_abstract_mesh().manual_axes
-        if shape != wanted and not (manual and path[0] in self._NNX._SPLIT_BY_HEAD):
-            name = "/".join((*self.path, *path))
+        if shape != wanted and not (manual and name.split("/")[0] in self._NNX._SPLIT_BY_HEAD):
+            name = "/".join((*self.path, name))
             raise ValueError(f"params has {name} of shape {shape}; the config implies {wanted}.")
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdsa._src.training.text import Place
+from jaxdsa._src.training.text import Documents, Place
 
-Reader = Callable[[int, Place], Iterator[tuple[bytes, Place]]]
+Reader = Callable[[int, Place], Documents]
 
 # These three decide the order of the text, so a saved run depends on them.
 _HOLD_OUT_EVERY = 20
@@ -76,22 +76,23 @@ class Corpus:
     def _survey(self, piece_size: int) -> None:
         self._piece_size, self._byte_counts = piece_size, np.zeros(256, np.int64)
         self._blocks: list[_Block] = []
-        start, count = Place(), 0
-        for pieces, end in self._blocks_from(start):
+        count = 0
+        for pieces, start in self._blocks_from(Place()):
             self._blocks.append(_Block(start, range(count, count + len(pieces)), _digest(pieces)))
-            start, count = end, count + len(pieces)
+            count += len(pieces)
             self._byte_counts += np.bincount(np.frombuffer(b"".join(pieces), "u1"), minlength=256)
 
     def _blocks_from(self, start: Place) -> Iterator[tuple[list[bytes], Place]]:
+        """Each block's pieces, and where it starts."""
         pieces: list[bytes] = []
         size, step = 0, self._piece_size
-        for text, end in self._read(self._longest, start):
+        for text, here in self._read(self._longest, start):
             pieces += (text[at : at + step] for at in range(0, len(text), step))
             if (size := size + len(text)) >= _BLOCK_BYTES:
-                yield pieces, end
-                pieces, size = [], 0
+                yield pieces, start
+                pieces, size, start = [], 0, here()
         if pieces:
-            yield pieces, end
+            yield pieces, start
 
     def _load(self, blocks: Sequence[_Block], *, held_out: bool) -> list[bytes]:
         kept: list[bytes] = []

@@ -7,27 +7,17 @@ import os
 import pathlib
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
 import jax
 import orbax.checkpoint as ocp
 
 from jaxdsa._src.training.batches import Cursor
-from jaxdsa._src.training.settings import Settings
+from jaxdsa._src.training.settings import Progress, Settings
 
 FORMAT = 1
-HELD_OUT = "held_out"
 _MARKER, _CHECKPOINTS, _METRICS = "jaxdsa.json", "checkpoints", "metrics.jsonl"
-
-
-class Progress(NamedTuple):
-    """All of a checkpoint but its arrays."""
-
-    settings: Settings
-    text_digest: str
-    step: int
-    cursor: Cursor
 
 
 class RunFolder:

@@ -61,6 +61,7 @@ class StageTrainer:
         self._parameters, (clipping, (adam, schedule)) = arrays["parameters"], self._state
         moments = {"mu": arrays["first_moments"], "nu": arrays["second_moments"]}
         adam = adam._replace(count=arrays["count"], **moments)
+        # A copy of the count, since one array cannot be donated twice.
         self._state = clipping, (adam, schedule._replace(count=arrays["count"] + 0))
 
     def step(self, batch: Batch) -> dict[str, Mean]:

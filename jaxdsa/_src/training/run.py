@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,14 @@ from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.training.batches import Batcher, Cursor
 from jaxdsa._src.training.corpus import Corpus, Reader
 from jaxdsa._src.training.devices import CONTEXT_AXIS, DATA_AXIS, start_mesh
-from jaxdsa._src.training.folder import HELD_OUT, Progress, RunFolder, open_folder
 from jaxdsa._src.training.loop import Meter, StageTrainer, evaluate
 from jaxdsa._src.training.model import LanguageModel
 from jaxdsa._src.training.presets import PRESETS
-from jaxdsa._src.training.settings import settings_for
+from jaxdsa._src.training.settings import Progress, settings_for
 from jaxdsa._src.training.text import python_documentation, read_documents
+
+if TYPE_CHECKING:
+    from jaxdsa._src.training.folder import RunFolder
 
 _STEPS_BETWEEN_READINGS = 5  # Each reading makes the host wait for the device.
 
@@ -30,7 +32,12 @@ def run_training(options: argparse.Namespace) -> None:
     if options.save_every and not options.out:
         raise ValueError("--save-every needs --out.")
     mesh = start_mesh(options)
-    with open_folder(options.out) if options.out else contextlib.nullcontext() as folder:
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if options.out:
+            from jaxdsa._src.training.folder import open_folder  # Orbax takes a second to import.
+
+            folder = stack.enter_context(open_folder(options.out))
         run = _Run(options, mesh, folder)
         with jax.set_mesh(mesh):
             run.train()
@@ -39,7 +46,7 @@ def run_training(options: argparse.Namespace) -> None:
 
 class _Run:
     def __init__(
-        self, options: argparse.Namespace, mesh: jax.sharding.Mesh, folder: RunFolder | None
+        self, options: argparse.Namespace, mesh: jax.sharding.Mesh, folder: "RunFolder | None"
     ) -> None:
         """Everything that can be refused is checked before the model is made."""
         device, saved = mesh.devices.flat[0], folder.progress() if folder else None
@@ -103,7 +110,7 @@ class _Run:
     def report_held_out(self) -> None:
         means = self._evaluate("sparse")
         if self.folder:
-            self.folder.record([{"step": self.step, "stage": HELD_OUT, **means}])
+            self.folder.record([{"step": self.step, "stage": "held_out", **means}])
         for depth in range(1, self.settings.mtp_depth + 1):
             _say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
         _say(f"byte entropy: {self.corpus.byte_entropy():.4f} nats")

@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+from typing import NamedTuple
 
 from jaxdsa._src.ops.implementation import kernels_run_here
 from jaxdsa._src.parallel.layouts import length_multiple
 from jaxdsa._src.sequence.checks import check_choice
+from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.presets import PRESETS
 
 
@@ -27,6 +29,15 @@ class Settings:
     @property
     def last_step(self) -> int:
         return self.dense_steps + self.warmup_steps + self.steps
+
+
+class Progress(NamedTuple):
+    """All of a checkpoint but its arrays."""
+
+    settings: Settings
+    text_digest: str
+    step: int
+    cursor: Cursor
 
 
 def settings_for(options: argparse.Namespace, replicas: int, saved: Settings | None) -> Settings:

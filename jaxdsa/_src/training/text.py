@@ -1,10 +1,11 @@
 """Reading documents from users' files, from any place that an earlier reading marked."""
 
 import contextlib
+import functools
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pydoc_data.topics import topics
 from typing import NamedTuple, TextIO
 
@@ -18,13 +19,16 @@ class Place(NamedTuple):
     line: int = 1
 
 
-def read_documents(
-    paths: Sequence[pathlib.Path], longest: int, start: Place
-) -> Iterator[tuple[bytes, Place]]:
-    """Each document as UTF-8, and the place after it.
+# Each as UTF-8, with a function that gives the reader's place: asking costs more than a line does.
+Documents = Iterator[tuple[bytes, Callable[[], Place]]]
 
-    A JSON Lines file has one on each line. Any other file is cut every `longest` characters.
-    """
+
+def read_documents(paths: Sequence[pathlib.Path], longest: int, start: Place) -> Documents:
+    """A JSON Lines file has one on each line. Any other file is cut every `longest` characters."""
+
+    def here() -> Place:
+        return Place(number, file.tell(), line)
+
     for number in range(start.file, len(paths)):
         path = paths[number]
         _, offset, line = start if number == start.file else Place()
@@ -41,19 +45,19 @@ def read_documents(
                 line += text.count("\n")
                 if document:
                     found = True
-                    yield document, Place(number, file.tell(), line)
+                    yield document, here
         if not found:
             raise ValueError(f"{path}: the file holds no text.")
 
 
-def python_documentation(longest: int, start: Place) -> Iterator[tuple[bytes, Place]]:
+def python_documentation(longest: int, start: Place) -> Documents:
     """Topics quote one another, so each paragraph is kept once: held-out text must be unseen."""
     seen: set[str] = set()
     for number, (_, topic) in enumerate(sorted(topics.items())):
         paragraphs = [text for text in dict.fromkeys(topic.split("\n\n")) if text not in seen]
         seen.update(paragraphs)
         if number >= start.file and (document := "\n\n".join(paragraphs).strip().encode()):
-            yield document, Place(number + 1)
+            yield document, functools.partial(Place, number + 1)
 
 
 @contextlib.contextmanager
