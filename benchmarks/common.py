@@ -70,7 +70,7 @@ def report_kernels(compiled, *arguments):
     """One run's time on the device, by kernel."""
     totals = collections.Counter()
     for name, duration in profiler.measure(compiled, aggregate=False)(*arguments)[1]:
-        if ours := re.search(r"(sparse_attention|indexer|delta)_[a-z_]+?(?=_mosaic|_*\d*$)", name):
+        if ours := re.search(r"(sparse_attention|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)", name):
             totals[ours[0]] += duration
         else:
             is_product = re.search("gemm|nvjet|cutlass", name)

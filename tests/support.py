@@ -125,8 +125,8 @@ def attention(module, **options):
     )
 
 
-def check_attention(path, inputs, indices, cotangent, options):
-    run = attention(jaxdsa, implementation=path.implementation, **options)
+def check_attention(path, inputs, indices, cotangent, options, **ours):
+    run = attention(jaxdsa, implementation=path.implementation, **options, **ours)
     got = jax.device_get(jax.jit(run)(inputs, (indices,), cotangent))
     want = in_float64(attention(reference, **options), inputs, (indices,), cotangent)
     assert_close(got, want, path.tolerance)
@@ -172,9 +172,10 @@ def loss(module, **options):
     )
 
 
-def check_loss(path, indexer, teacher, cotangent, indices, segment_ids):
+def check_loss(path, indexer, teacher, cotangent, indices, segment_ids, **options):
     arguments = indexer, (*teacher, indices, segment_ids), cotangent
-    got = jax.device_get(jax.jit(loss(jaxdsa, implementation=path.implementation))(*arguments))
+    run = loss(jaxdsa, implementation=path.implementation, **options)
+    got = jax.device_get(jax.jit(run)(*arguments))
     assert_close(got, in_float64(loss(reference), *arguments), path.tolerance)
     return got
 

@@ -41,7 +41,7 @@ def helpers(module):
 def interpreter(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxdsa._src.kernels import index_scores, ptx, radix_select
+    from jaxdsa._src.kernels import index_scores, ptx, radix_select, stages
 
     assert helpers(ptx).keys() - helpers(twins).keys() == {"gather_layout"}
     for name, twin in helpers(twins).items():
@@ -49,6 +49,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(implementation, "target_device", lambda: ("gpu", "NVIDIA H100"))
     # So that resident blocks take several turns even on small inputs.
     monkeypatch.setattr(index_scores, "MULTIPROCESSORS", 2)
+    monkeypatch.setattr(stages, "MULTIPROCESSORS", 2)
     monkeypatch.setattr(radix_select, "_BLOCKS", 3)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
@@ -72,7 +73,8 @@ def test_attention_with_inverse_rope(heads, widths, pairs):
     check_attention(KERNELS, inputs, indices, cotangent, with_rotation(options, indices, pairs))
 
 
-def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeatable):
     from jaxdsa._src.kernels import sparse_attention
 
     monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
@@ -93,7 +95,15 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch):
             out,
             lse,
             backend.backward(
-                query, jnp.asarray(kv), selection, d_out, lse, delta, None, scale=options["scale"]
+                query,
+                jnp.asarray(kv),
+                selection,
+                d_out,
+                lse,
+                delta,
+                None,
+                scale=options["scale"],
+                repeatable=repeatable,
             ),
         )
 
@@ -139,6 +149,15 @@ def test_sparse_loss(sizes, slots):
     ids = segments([2, -1])
     indices = np.random.default_rng(0).integers(-1, 3, (1, 3, slots), np.int32)
     check_loss(KERNELS, *loss_case(KERNELS, ids, *sizes), indices, ids)
+
+
+def test_a_repeatable_loss_in_several_launches(monkeypatch):
+    from jaxdsa._src.kernels import indexer_loss
+
+    monkeypatch.setattr(indexer_loss, "_UPDATE_BYTES", 50_000)
+    ids = segments([4, -1])
+    indices = np.random.default_rng(0).integers(-1, 5, (1, 5, 70), np.int32)
+    check_loss(KERNELS, *loss_case(KERNELS, ids), indices, ids, repeatable=True)
 
 
 def test_dense_loss():

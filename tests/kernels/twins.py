@@ -3,16 +3,34 @@
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _MAX_BLOCKS, _WARPGROUPS = 32, 2
 
 
-def gather_rows(source, ids, target):
+def gather_rows(source, ids, target, hint=None):
     target[...] = jnp.where(ids[:, None] >= 0, source[...][ids], 0)
 
 
 def wait_for_gathers(pending=0):
     """The twin's gather is done when it returns."""
+
+
+def landings(count):
+    return plgpu.Barrier(num_barriers=count)
+
+
+def start_landings(barriers):
+    """Pallas starts its own barriers."""
+
+
+def signal_landing(barriers, number):
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barriers.at[number])
+
+
+def wait_for_landing(barriers, number, earlier_landings):
+    plgpu.barrier_wait(barriers.at[number])
 
 
 def new_row_sums(rows, width):
@@ -26,8 +44,21 @@ def add_to_rows(sums, ids, first_column, update):
     mine[...] = mine[...].at[ids].add(update, mode="drop", wrap_negative_indices=False)
 
 
-def read_row_sums(sums):
+def store_rows(target, ids, first_column, update):
+    mine = target.at[:, pl.ds(first_column, update.shape[1])]
+    mine[...] = mine[...].at[ids].set(update, mode="drop", wrap_negative_indices=False)
+
+
+def read_row_sums(sums, stored):
     return sums.sum(axis=(0, 1))
+
+
+def send_image(source, target):
+    plgpu.copy_smem_to_gmem(source, target)
+
+
+def fetch_image(source, target, barriers, number):
+    target[...] = source[...]
 
 
 def count_digits(bins, digits):

@@ -7,14 +7,18 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.index_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.launch import fold_and_pad, launches_kernels, round_up, unfold
+from jaxdsa._src.kernels.row_sums import Sink, sum_into_rows
 from jaxdsa._src.kernels.selection import tile_selection
 from jaxdsa._src.kernels.slot_reduction import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.tiles import LOG2_E, LOWEST, TILE, across_columns
 from jaxdsa._src.sequence.selection import Selection
+
+_UPDATE_BYTES = 600_000_000  # What may wait at a time to be summed in order.
+_NEGLIGIBLE = 1e-30
 
 
 @launches_kernels
@@ -46,27 +50,48 @@ def index_scores(
 
 @launches_kernels
 def index_gradients(
-    query: jax.Array, key: jax.Array, selection: Selection, weights: jax.Array, d_scores: jax.Array
+    query: jax.Array,
+    key: jax.Array,
+    selection: Selection,
+    weights: jax.Array,
+    d_scores: jax.Array,
+    *,
+    repeatable: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `index_scores` for query, key and weights, in float32."""
     heads, dim = (round_up(size, TILE) for size in query.shape[2:])
-    tiled = tile_selection(selection, key.shape[1])
+    tokens, tiled = query.shape[0] * query.shape[1], tile_selection(selection, key.shape[1])
+    tiles = heads // TILE * tiled.ids.shape[1]
+    launches = (
+        min(tokens, -(-tokens * tiles * TILE * 2 * dim // _UPDATE_BYTES)) if repeatable else 1
+    )
+    at_once = -(-tokens // launches)
     all_weights = fold_and_pad(weights.astype(jnp.float32), heads)
     d_scores = fold_and_pad(d_scores, tiled.ids[0].size)
     sizes = jnp.abs(d_scores).max(axis=1) * jnp.abs(all_weights).max(axis=1)
-    sizes = jnp.where(sizes > 1e-30, sizes, 1)
-    key_sums = jax.new_ref(ptx.new_row_sums(key.shape[0] * key.shape[1], dim))
-    d_query, d_weights = accumulate_index_gradients(
-        fold_and_pad(query, heads, dim),
-        fold_and_pad(key, dim),
-        tiled,
-        all_weights / sizes[:, None],
+    is_felt = sizes > _NEGLIGIBLE
+    # Updates that wait to be summed are in 16 bits too.
+    unit = jnp.where(is_felt, sizes, _NEGLIGIBLE).max() if repeatable else 1
+    all_query, all_keys = fold_and_pad(query, heads, dim), fold_and_pad(key, dim)
+    per_token = (
+        all_weights / jnp.where(is_felt, sizes, 1)[:, None],
         d_scores.reshape(tiled.ids.shape),
-        sizes,
-        key_sums,
+        jnp.where(is_felt, sizes / unit, 1),
     )
-    d_key = unfold(ptx.read_row_sums(jax.freeze(key_sums)), key.shape)
-    return unfold(d_query, query.shape), d_key, unfold(d_weights, weights.shape)
+    d_query, d_weights = (
+        jax.new_ref(lax.empty(x.shape, jnp.float32)) for x in (all_query, all_weights)
+    )
+
+    def launch(number: jax.Array, d_key: Sink) -> None:
+        inputs = all_query, all_keys, tiled, *per_token, number * at_once
+        accumulate_index_gradients(*inputs, d_query, d_key, d_weights, num_tokens=at_once)
+
+    d_key = sum_into_rows(all_keys, launch, -(-tokens // at_once), at_once * tiles, repeatable)
+    return (
+        unfold(jax.freeze(d_query), query.shape) * unit,
+        unfold(d_key, key.shape) * unit,
+        unfold(jax.freeze(d_weights), weights.shape),
+    )
 
 
 def _per_slot(

@@ -16,11 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from jaxdsa._src.kernels import tune
 from jaxdsa._src.kernels.compat import READ_ONLY, Ref
 from jaxdsa._src.kernels.tiles import MATRIX, PER_ROW, SWIZZLED, TILE
 
 RUN = 2048  # A warpgroup holds this many values in order, 16 neighbours to a thread.
 IN_ORDER = plgpu.Layout.WG_STRIDED((RUN,), vec_size=RUN // 128)
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+_ONE_THREAD = """.reg .b32 thread; .reg .pred one;
+    mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
 
 
 def gather_layout(rows: int) -> Any:
@@ -33,12 +37,14 @@ def gather_layout(rows: int) -> Any:
     )
 
 
-def gather_rows(source: Ref, ids: jax.Array, target: Ref) -> None:
+def gather_rows(source: Ref, ids: jax.Array, target: Ref, hint: str = "") -> None:
     """Starts `target[r] = source[ids[r]]`; a negative id reads nothing and writes zeros.
 
     `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer.
     """
     rows, width = target.shape
+    policy, modifier, operand = _cache_hint(hint)
+    modifier += tune.get("pre", "")
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, gather_layout(rows), plgpu.RefType(SWIZZLED)))
     def start(_: Any, source: Any, ids: Any, target: Any) -> None:
@@ -46,8 +52,8 @@ def gather_rows(source: Ref, ids: jax.Array, target: Ref) -> None:
         for index, row_id in enumerate(_scalars(ids)):
             # Rows come in groups of eight. Row r's 16-byte chunk c is stored at chunk c ^ r.
             copies = "".join(
-                f"cp.async.cg.shared.global [to+{line * line_group_bytes}],"
-                f" [from+{line * 128}], 16, size;"
+                f"cp.async.cg.shared.global{modifier} [to+{line * line_group_bytes}],"
+                f" [from+{line * 128}], 16, size{operand};"
                 for line in range(width // TILE)
             )
             _asm(
@@ -60,7 +66,7 @@ def gather_rows(source: Ref, ids: jax.Array, target: Ref) -> None:
                 setp.ge.s32 ok, $1, 0; selp.b32 size, 16, 0, ok; max.s32 id, $1, 0;
                 mad.wide.u32 from, chunk, 16, $0;
                 mad.wide.u32 from, id, {2 * _strides(source)[0]}, from;
-                {copies}""",
+                {policy} {copies}""",
                 "l,r,r",
                 [_address(source), row_id, _address(target)],
             )
@@ -81,6 +87,54 @@ def wait_for_gathers(pending: int = 0) -> None:
     wait()
 
 
+def landings(count: int) -> Any:
+    """Scratch for barriers that gathers signal. Pallas's own cannot be passed to PTX."""
+    return plgpu.SMEM((2 * count,), jnp.int32)
+
+
+def start_landings(barriers: Ref) -> None:
+    """All of a block's warpgroups call this first."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def start(_: Any, ref: Any) -> None:
+        starts = "".join(
+            f"@first mbarrier.init.shared.b64 [$0+{4 * word}], 128;"
+            for word in range(0, barriers.shape[0], 2)
+        )
+        _asm(
+            f""".reg .b32 thread; .reg .pred first; mov.u32 thread, %tid.x;
+            setp.eq.u32 first, thread, 0; {starts} bar.sync 0;""",
+            "r",
+            [_address(ref)],
+        )
+
+    start(barriers)
+
+
+def signal_landing(barriers: Ref, number: jax.Array) -> None:
+    """Without waiting: the barrier opens once this warpgroup's gathers and stores so far are in."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def signal(_: Any, ref: Any) -> None:
+        text = "cp.async.mbarrier.arrive.shared.b64 [$0]; mbarrier.arrive.shared.b64 _, [$0];"
+        _asm(text, "r", [_address(ref)])
+
+    signal(barriers.at[pl.ds(2 * number, 2)])
+
+
+def wait_for_landing(barriers: Ref, number: jax.Array, earlier_landings: jax.Array) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
+    def wait(_: Any, ref: Any, parity: Any) -> None:
+        _asm(
+            """.reg .pred open; again: mbarrier.try_wait.parity.shared.b64 open, [$0], $1;
+            @!open bra again;""",
+            "r,r",
+            [_address(ref), parity.registers.item()],
+        )
+
+    wait(barriers.at[pl.ds(2 * number, 2)], earlier_landings & 1)
+
+
 def new_row_sums(rows: int, width: int) -> jax.Array:
     """Zeros for `add_to_rows` to add to, in a channel order that only `read_row_sums` knows."""
     return jnp.zeros((rows, width), jnp.float32)
@@ -89,18 +143,45 @@ def new_row_sums(rows: int, width: int) -> jax.Array:
 def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
     """Atomically adds `update[r]` to row `ids[r]` from `first_column` on; id -1 is skipped.
 
-    Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
-    lanes add to a whole 128-byte line. A lane holds channels in pairs and adds two pairs at once:
-    within each 16 channels, channel 8a + 2b + c lands at 4b + 2a + c.
+    A lane holds channels in pairs and adds two pairs at once: within each 16 channels, channel
+    8a + 2b + c lands at 4b + 2a + c.
     """
+    _to_rows("red.global.add{}.v4.f32", sums, ids, first_column, update, tune.get("red", ""))
+
+
+def store_rows(target: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
+    """The same with stores of 16 bits: within each 32 channels, 8a + 2b + c lands at 8b + 2a + c."""
+    _to_rows("st.global{}.v4.b32", target, ids, first_column, update, tune.get("st", ""))
+
+
+def read_row_sums(sums: jax.Array, stored: bool) -> jax.Array:
+    """The sums in true channel order, also if they were `stored` before they were added.
+
+    XLA's gather does this far faster than its transpose.
+    """
+    places = np.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2)
+    if stored:
+        places = places.reshape(-1, 4, 4, 2).swapaxes(1, 2)
+    return sums[:, places.ravel()]
+
+
+def _to_rows(
+    instruction: str, target: Ref, ids: jax.Array, first_column: Any, update: jax.Array, hint: str
+) -> None:
+    """Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
+    lanes write a whole 128-byte line.
+    """
+    size = update.dtype.itemsize
+    policy, modifier, operand = _cache_hint(hint)
+    instruction = instruction.format(modifier)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX))
-    def add(_: Any, sums: Any, ids: Any, update: Any) -> None:
-        values = _scalars(update).reshape(-1, 2, 2)  # Eight columns, upper or lower row, pair.
-        row_bytes = 4 * _strides(sums)[0]
+    def write(_: Any, target: Any, ids: Any, update: Any) -> None:
+        words = _words(update).reshape(-1, 2, size // 2)  # Eight columns, upper or lower row.
+        row_bytes = size * _strides(target)[0]
         for half, row_id in enumerate(_scalars(ids)):
             text = f""".reg .b32 lane, bit, other, even_id, odd_id; .reg .b64 even_row, odd_row;
-                .reg .pred odd, even_ok, odd_ok; .reg .f32 swapped, x<4>, y<4>;
+                .reg .pred odd, even_ok, odd_ok; .reg .b32 swapped, x<4>, y<4>; {policy}
                 mov.u32 lane, %laneid; and.b32 bit, lane, 4; setp.ne.u32 odd, bit, 0;
                 shfl.sync.bfly.b32 other, $1, 4, 31, -1;
                 selp.b32 even_id, other, $1, odd; selp.b32 odd_id, $1, other, odd;
@@ -108,24 +189,56 @@ def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array)
                 and.b32 lane, lane, 7; mad.wide.u32 odd_row, lane, 16, $0;
                 mad.wide.u32 even_row, even_id, {row_bytes}, odd_row;
                 mad.wide.u32 odd_row, odd_id, {row_bytes}, odd_row;"""
-            row = values[:, half].flatten()
+            row = words[:, half].flatten()
             for line in range(len(row) // 8):
                 for i in range(4):
                     low, high = f"${2 + 8 * line + i}", f"${6 + 8 * line + i}"
-                    text += f"""selp.f32 swapped, {low}, {high}, odd;
+                    text += f"""selp.b32 swapped, {low}, {high}, odd;
                         shfl.sync.bfly.b32 swapped, swapped, 4, 31, -1;
-                        selp.f32 x{i}, swapped, {low}, odd; selp.f32 y{i}, {high}, swapped, odd;"""
+                        selp.b32 x{i}, swapped, {low}, odd; selp.b32 y{i}, {high}, swapped, odd;"""
                 text += f"""
-                    @even_ok red.global.add.v4.f32 [even_row+{line * 128}], {{x0, x1, x2, x3}};
-                    @odd_ok red.global.add.v4.f32 [odd_row+{line * 128}], {{y0, y1, y2, y3}};"""
-            _asm(text, "l,r" + ",f" * len(row), [_address(sums), row_id, *row])
+                    @even_ok {instruction} [even_row+{line * 128}], {{x0, x1, x2, x3}}{operand};
+                    @odd_ok {instruction} [odd_row+{line * 128}], {{y0, y1, y2, y3}}{operand};"""
+            _asm(text, "l,r" + ",r" * len(row), [_address(target), row_id, *row])
 
-    add(sums.at[:, pl.ds(first_column, update.shape[1])], ids, update)
+    write(target.at[:, pl.ds(first_column, update.shape[1])], ids, update)
 
 
-def read_row_sums(sums: jax.Array) -> jax.Array:
-    """The sums in true channel order. XLA's gather does this far faster than its transpose."""
-    return sums[:, jnp.arange(sums.shape[1]).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()]
+def send_image(source: Ref, target: Ref) -> None:
+    """Like `copy_smem_to_gmem` for [rows, 64], but only `fetch_image` can read the result.
+
+    The rows stay swizzled, and L2 drops them first.
+    """
+    policy, modifier, operand = _cache_hint(tune.get("send", "first"))
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def send(_: Any, source_ref: Any, target: Any) -> None:
+        _asm(
+            f"""{_ONE_THREAD} {policy} @one cp.async.bulk.global.shared::cta.bulk_group{modifier}
+            [$0], [$1], {128 * source.shape[0]}{operand}; cp.async.bulk.commit_group;""",
+            "l,r",
+            [_address(target), _address(source_ref)],
+        )
+
+    send(source, target)
+
+
+def fetch_image(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> None:
+    """Starts a copy that the barrier's next `signal_landing` covers."""
+    policy, modifier, operand = _cache_hint(tune.get("fetch", "first"))
+    size = 128 * source.shape[0]
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def fetch(_: Any, *refs: Any) -> None:
+        _asm(
+            f"""{_ONE_THREAD} {policy} @one mbarrier.expect_tx.shared.b64 [$2], {size};
+            @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}
+            [$1], [$0], {size}, [$2]{operand};""",
+            "l,r,r",
+            [_address(ref) for ref in refs],
+        )
+
+    fetch(source, target, barriers.at[pl.ds(2 * number, 2)])
 
 
 def swap_pairs(matrix: jax.Array) -> jax.Array:
@@ -162,7 +275,7 @@ def running_sum(warp_sums: Ref, run: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The inclusive running sum of int32, and the total. `warp_sums` is four shared words."""
     results = (
         plgpu.ShapeDtypeStruct((RUN,), jnp.int32, layout=IN_ORDER),
-        plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())),
+        plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR),
     )
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), IN_ORDER), return_type=results)
@@ -216,6 +329,16 @@ def store_at(target: Ref, places: jax.Array, values: jax.Array) -> None:
     store(target, places, values)
 
 
+def _cache_hint(hint: str) -> tuple[str, str, str]:
+    if not hint:
+        return "", "", ""
+    return (
+        f".reg .b64 policy; createpolicy.fractional.L2::evict_{hint}.b64 policy, 1.0;",
+        ".L2::cache_hint",
+        ", policy",
+    )
+
+
 def _asm(text: str, constraints: str, operands: list[Any], returns: str = "!llvm.void") -> Any:
     clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
     result = ir.Type.parse(returns)
@@ -239,3 +362,10 @@ def _scalars(array: Any) -> np.ndarray:
         for lane in range(register.type.shape[0])
     ]
     return np.array(elements, object)
+
+
+def _words(array: Any) -> np.ndarray:
+    """The same as 32-bit integers, each of which holds two 16-bit elements."""
+    word = ir.IntegerType.get_signless(32)
+    held = _scalars(array) if mgpu.bitwidth(array.mlir_dtype) == 32 else array.registers.flat
+    return np.array([llvm.bitcast(word, x) for x in held], object)

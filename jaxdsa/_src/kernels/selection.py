@@ -53,14 +53,21 @@ class TileWalk:
     steps: jax.Array
 
     @classmethod
-    def of(cls, selection: TiledSelection, token: jax.Array) -> "TileWalk":
+    def of(
+        cls, selection: TiledSelection, token: jax.Array, shared_list: bool = False
+    ) -> "TileWalk":
+        """With `shared_list`, the ids are [tiles, 64], and each span is a part of them."""
         ids, span = selection
         first, steps, *bounds = (span[token, column] for column in range(span.shape[1]))
         ranges = []
         for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
             ranges.append((steps, start, stop))
             steps += lax.div(stop - start + TILE - 1, TILE)
-        return cls(None if ids is None else ids.at[token], first, ranges, steps)
+        return cls(ids if ids is None or shared_list else ids.at[token], first, ranges, steps)
+
+    def with_a_step(self) -> "TileWalk":
+        """The first tile of a query with no keys holds only -1."""
+        return dataclasses.replace(self, steps=jnp.maximum(self.steps, 1))
 
     def load(self, step: Any, layout: Any, slots: Any = _ALL_SLOTS) -> jax.Array:
         """The ids of a step. Past the last step they are valid but arbitrary, for prefetching."""

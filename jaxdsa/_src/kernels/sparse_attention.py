@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.kernels import ptx
+from jaxdsa._src.kernels import tune
 from jaxdsa._src.kernels.launch import (
     MULTIPROCESSORS,
     fold_and_pad,
@@ -14,14 +14,17 @@ from jaxdsa._src.kernels.launch import (
     unfold,
 )
 from jaxdsa._src.kernels.rotation import Rotation
+from jaxdsa._src.kernels.row_sums import Sink, sum_into_rows
 from jaxdsa._src.kernels.selection import most_steps, tile_selection
 from jaxdsa._src.kernels.sparse_forward import attend
-from jaxdsa._src.kernels.sparse_gradients import accumulate_gradients
+from jaxdsa._src.kernels.sparse_gradients import accumulate_gradients, head_groups
 from jaxdsa._src.kernels.sparse_weights import attention_weights
 from jaxdsa._src.kernels.tiles import TILE
 from jaxdsa._src.sequence.selection import Selection
 
-_WEIGHTS_BYTES = 600_000_000  # What the backward kernels may pass between them at a time.
+_WEIGHTS_BYTES = (
+    tune.get("mb", 600) * 1_000_000
+)  # What the backward kernels may pass between them at a time.
 
 
 @launches_kernels
@@ -61,6 +64,7 @@ def backward(
     inverse_angles: jax.Array | None,
     *,
     scale: float,
+    repeatable: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `query`, and that of `kv` in float32."""
     query_shape, kv_shape = query.shape, kv.shape
@@ -73,23 +77,21 @@ def backward(
     lse, delta = fold_and_pad(lse, heads, fill=jnp.inf), fold_and_pad(delta, heads)
 
     wave = max(1, MULTIPROCESSORS * TILE // heads)
-    waves = max(1, _WEIGHTS_BYTES // (4 * heads * steps * TILE * wave))
+    slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
+    waves = max(1, _WEIGHTS_BYTES // (slot_bytes * steps * TILE * wave))
     tokens_at_once = min(waves * wave, len(query))
     d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
-    d_kv = jax.new_ref(ptx.new_row_sums(*kv.shape))
 
-    def run_chunk(chunk: jax.Array, _: None) -> None:
+    def run_chunk(chunk: jax.Array, d_kv: Sink) -> None:
         inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
         weights = attention_weights(
             *inputs, lse, delta, first, num_tokens=tokens_at_once, steps=steps, scale=scale
         )
         accumulate_gradients(*inputs, weights, first, d_query, d_kv)
 
-    lax.fori_loop(0, -(-len(query) // tokens_at_once), run_chunk, None)
-    return (
-        unfold(jax.freeze(d_query), query_shape),
-        unfold(ptx.read_row_sums(jax.freeze(d_kv)), kv_shape),
-    )
+    chunks, tiles = -(-len(query) // tokens_at_once), tokens_at_once * head_groups(heads) * steps
+    d_kv = sum_into_rows(kv, run_chunk, chunks, tiles, repeatable)
+    return unfold(jax.freeze(d_query), query_shape), unfold(d_kv, kv_shape)
 
 
 def _padded_sizes(heads: int, dim: int, value_dim: int) -> tuple[int, int, int]:

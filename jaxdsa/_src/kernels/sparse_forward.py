@@ -9,44 +9,42 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx
+from jaxdsa._src.kernels import ptx, tune
 from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.rotation import Rotation
-from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
+from jaxdsa._src.kernels.stages import STAGES, Stages, blocks_for, stage_of, take_turns
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
     LOWEST,
     MATRIX,
-    PER_COLUMN,
     PER_ROW,
     TILE,
     across_columns,
-    block_coordinates,
-    down_rows,
     full,
     load_small,
     operand_buffer,
     transposed,
 )
 
-_STAGES = 3  # One tile is gathered, one scored and one summed at a time.
+_SUMMERS, _SCORER, _FEEDER = 2, 2, 3  # The first two warpgroups sum.
+_HELD = 384  # The query's channels that fit in the scorer's registers.
 
 
 class _Shared(NamedTuple):
-    values: Ref  # [stage, key, value channel]. The query enters and the output leaves here too.
-    rest: Ref  # [2, 64, 64]: the keys' other channels, then the tile's weights.
-    query_rest: Ref  # The query's channels that are not in registers.
-    bias: Ref  # [stage, key]
-    shrink: Ref  # [stage, head]: rescales the sum so far. An extra entry normalises it at the end.
-    query_in: Ref
-    values_in: Ref
-    rest_in: Ref
+    # A token's query passes through before its keys. A tile's weights replace its `rest`, and the
+    # factors that shrink the sum so far its `bias`. The output leaves through the last `values`.
+    stages: Stages
+    query_part: Ref
+    query_rest: Ref
     scored: Ref
     units_free: Ref
-    summed: Ref
     normalized: Ref
-    finished: Ref
+
+    @property
+    def normalizer(self) -> Ref:
+        return self.stages.bias.at[STAGES]
 
 
 def attend(
@@ -63,7 +61,9 @@ def attend(
 
     H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64.
     """
-    tokens, heads, _ = query.shape
+    tokens, heads, dim = query.shape
+    groups = heads // TILE
+    blocks = blocks_for(tokens * groups)
 
     def sparse_attention_forward(
         query: Ref,
@@ -76,22 +76,51 @@ def attend(
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
-        # Blocks of one token are neighbours, so the second finds its keys in L2.
-        token, group = block_coordinates(tokens, heads // TILE)
-        group = pl.ds(group * TILE, TILE)
-        walk = TileWalk.of(selection, token)
+        stages = shared.stages
+        ptx.start_landings(stages.landed)
 
-        @pl.when(warpgroup == 2)
-        def _() -> None:
-            plgpu.set_max_registers(184, action="increase")
-            sink = sinks.at[lax.div(token, tokens // sinks.shape[0]), group]
-            _score(query.at[token, group], sink, lse.at[token, group], walk, shared, scale)
+        def for_each_token(serve: Any) -> None:
+            def turn(item: jax.Array, place: jax.Array) -> jax.Array:
+                # One token's groups of heads run side by side, and so share their keys in L2.
+                token, group = lax.div(item, groups), pl.ds(lax.rem(item, groups) * TILE, TILE)
+                walk = TileWalk.of(selection, token).with_a_step()
+                serve(token, group, walk, place)
+                return place + 1 + walk.steps
 
-        @pl.when(warpgroup < 2)
+            take_turns(tokens * groups, blocks, turn)
+
+        @pl.when(warpgroup == _FEEDER)
         def _() -> None:
-            plgpu.set_max_registers(160, action="decrease")
-            turn = rotation and rotation.of_token(token)
-            _gather_and_sum(kv, out.at[token, group], turn, walk, shared, warpgroup)
+            plgpu.set_max_registers(24, action="decrease")
+
+            @for_each_token
+            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place, query.at[token, group])
+                stages.feed_keys(place + 1, kv, walk)
+
+            stages.finish_feeding()
+
+        @pl.when(warpgroup == _SCORER)
+        def _() -> None:
+            plgpu.set_max_registers(168, action="increase")
+            stages.release_all()
+
+            @for_each_token
+            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
+                sink = sinks.at[lax.div(token, tokens // sinks.shape[0]), group]
+                _score(sink, lse.at[token, group], walk.steps, place, shared, scale, dim)
+
+            plgpu.barrier_wait(shared.normalized)
+
+        @pl.when(warpgroup < _SCORER)
+        def _() -> None:
+            plgpu.set_max_registers(160, action="increase")
+            plgpu.barrier_arrive(shared.normalized)
+
+            @for_each_token
+            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
+                turn = rotation and rotation.of_token(token)
+                _sum(out.at[token, group], turn, walk.steps, place + 1, shared, warpgroup)
 
     return plgpu.kernel(
         sparse_attention_forward,
@@ -100,161 +129,141 @@ def attend(
             jax.ShapeDtypeStruct((tokens, heads), jnp.float32),
         ),
         scratch_types=_Shared(
-            values=operand_buffer((_STAGES, TILE, value_dim), query.dtype),
-            rest=operand_buffer((2, TILE, TILE), query.dtype),
-            query_rest=operand_buffer((TILE, query.shape[2] - value_dim + TILE), query.dtype),
-            bias=plgpu.SMEM((_STAGES, TILE), jnp.float32),
-            shrink=plgpu.SMEM((_STAGES + 1, TILE), jnp.float32),
-            normalized=plgpu.Barrier(),
-            query_in=plgpu.Barrier(num_arrivals=2),
-            values_in=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
-            rest_in=plgpu.Barrier(num_arrivals=2, num_barriers=2),
-            units_free=plgpu.Barrier(num_barriers=2),
-            scored=plgpu.Barrier(num_barriers=_STAGES),
-            summed=plgpu.Barrier(num_arrivals=2),
-            finished=plgpu.Barrier(num_arrivals=2),
+            stages=Stages.scratch(value_dim, query.dtype, missing=1, readers=1),
+            query_part=operand_buffer((TILE, 2 * TILE), query.dtype),
+            query_rest=operand_buffer((TILE, TILE), query.dtype),
+            scored=plgpu.Barrier(num_barriers=STAGES),
+            units_free=plgpu.Barrier(num_barriers=STAGES),
+            normalized=plgpu.Barrier(num_arrivals=_SUMMERS),
         ),
-        grid=(tokens * heads // TILE,),
+        grid=(blocks,),
         grid_names=("block",),
-        num_threads=3,
+        num_threads=_FEEDER + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
     )(query, kv, selection, sinks, rotation)
 
 
-def _score(query: Ref, sinks: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale: float) -> None:
-    """One warpgroup keeps most of the query in registers and turns each tile into weights."""
-    value_dim = shared.values.shape[2]
-    has_rest = query.shape[1] > value_dim
-    held_dim = value_dim - TILE  # 512 channels would need 192 registers, and 184 are left.
-    entrance = shared.values.at[_STAGES - 1]  # First gathered into after step 0 is scored.
-    plgpu.copy_gmem_to_smem(query.at[:, :value_dim], entrance, shared.query_in)
-    plgpu.copy_gmem_to_smem(query.at[:, held_dim:], shared.query_rest, shared.query_in)
-    plgpu.barrier_wait(shared.query_in)
-    held = plgpu.load(entrance.at[:, :held_dim], layout=MATRIX)
+def _take_query(place: jax.Array, shared: _Shared, has_rest: bool) -> list[Any]:
+    """Its parts, in registers as far as they fit."""
+    stages, parts = shared.stages, []
+    for part in stages.parts:
+        stages.wait(place, part)
+        parts.append(plgpu.load(stages.part(place, part), layout=MATRIX))
+        if part * stages.width >= _HELD:
+            shared.query_part[...], parts[-1] = parts[-1], shared.query_part
+        if has_rest and part == stages.part_with_rest:
+            shared.query_rest[...] = plgpu.load(stages.rest_of(place), layout=MATRIX)
+        stages.release(place, part)
+    plgpu.commit_smem()
+    return parts
 
-    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        top, total = carry
-        stage, rest = lax.rem(index, _STAGES), shared.rest.at[lax.rem(index, 2)]
-        plgpu.barrier_wait(shared.values_in.at[stage])
-        values = shared.values.at[stage]
+
+def _score(
+    sinks: Ref,
+    lse: Ref,
+    steps: jax.Array,
+    place: jax.Array,
+    shared: _Shared,
+    scale: float,
+    dim: int,
+) -> None:
+    """One warpgroup turns each tile into weights."""
+    stages = shared.stages
+    has_rest = dim > len(stages.parts) * stages.width
+    query, first = _take_query(place, shared, has_rest), place + 1
+
+    def let_sum(place: jax.Array) -> None:
+        plgpu.barrier_arrive(shared.units_free.at[stage_of(place)])
+
+    def step(place: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (top, total), stage, rest = carry, stage_of(place), stages.rest_of(place)
 
         def multiply(scores: Ref) -> None:
-            plgpu.wgmma(scores, held, transposed(values.at[:, :held_dim]))
-            plgpu.wgmma(scores, shared.query_rest.at[:, :TILE], transposed(values.at[:, held_dim:]))
-            plgpu.barrier_wait(shared.rest_in.at[lax.rem(index, 2)])
-            if has_rest:
-                plgpu.wgmma(scores, shared.query_rest.at[:, TILE:], transposed(rest))
+            for part in stages.parts:
+                if part == stages.parts[-1] and tune.get("early", 0):
+                    pl.when(place > first)(lambda: let_sum(place - 1))
+                if part > 0:
+                    stages.wait(place, part)
+                plgpu.wgmma(scores, query[part], transposed(stages.part(place, part)))
+                if has_rest and part == stages.part_with_rest:
+                    plgpu.wgmma(scores, shared.query_rest, transposed(rest))
             # The previous tile is summed during this one's softmax, not during its products.
-            plgpu.barrier_arrive(shared.units_free.at[lax.rem(index, 2)])
+            if not tune.get("early", 0):
+                pl.when(place > first)(lambda: let_sum(place - 1))
 
-        bias = down_rows(load_small(shared.bias.at[stage], PER_COLUMN), TILE)
-        scores = pl.run_state(multiply)(plgpu.ACC.init(bias))
-        if has_rest:
-            plgpu.commit_smem()  # Every warp has read `rest` before any overwrites it.
+        stages.wait(place, 0)
+        scores = pl.run_state(multiply)(plgpu.ACC.init(stages.bias_of(place)))
+        plgpu.commit_smem()  # Every warp has read `rest` and `bias` before any overwrites them.
         new_top = jnp.maximum(top, scores.max(axis=1) * (scale * LOG2_E))
         shrink = jnp.exp2(top - new_top)
         weights = jnp.exp2(scores * (scale * LOG2_E) - across_columns(new_top, TILE))
-        rest[...] = weights.astype(query.dtype)
-        store_small(shared.shrink.at[stage], shrink)
+        rest[...] = weights.astype(rest.dtype)
+        store_small(stages.bias.at[stage], shrink)
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.scored.at[stage])
         return new_top, total * shrink + weights.sum(axis=1)
 
     start = full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW)
-    top, total = lax.fori_loop(0, walk.steps, step, start)
-    plgpu.barrier_arrive(shared.units_free.at[lax.rem(walk.steps, 2)])
+    top, total = lax.fori_loop(first, first + steps, step, start)
     with_sink = total + jnp.exp2(load_small(sinks, PER_ROW) * LOG2_E - top)
-    store_small(shared.shrink.at[_STAGES], jnp.where(total == 0, 0.0, 1 / with_sink))
-    plgpu.barrier_arrive(shared.normalized)
+    plgpu.barrier_wait(shared.normalized)  # The previous token.
+    store_small(shared.normalizer, jnp.where(total == 0, 0.0, 1 / with_sink))
+    let_sum(first + steps - 1)
     store_small(lse, top / LOG2_E + jnp.log(total))
 
 
-def _gather_and_sum(
-    kv: Ref, out: Ref, rotation: Rotation | None, walk: TileWalk, shared: _Shared, side: jax.Array
+def _sum(
+    out: Ref,
+    rotation: Rotation | None,
+    steps: jax.Array,
+    first: jax.Array,
+    shared: _Shared,
+    side: jax.Array,
 ) -> None:
-    """Each of two warpgroups gathers half of the keys, and sums half of the output's channels."""
-    value_dim, half = out.shape[1], out.shape[1] // 2
-    channels, keys = pl.ds(side * half, half), pl.ds(side * (TILE // 2), TILE // 2)
-    load_ids = functools.partial(walk.load, layout=ptx.gather_layout(TILE // 2), slots=keys)
+    """Each of two warpgroups sums every other part of the output's channels."""
+    stages, last = shared.stages, first + steps - 1
+    parts = [part + side for part in stages.parts[::_SUMMERS]]
 
-    def gather_values(index: Any, ids: jax.Array) -> None:
-        stage = lax.rem(index, _STAGES)
-        ptx.gather_rows(kv.at[:, :value_dim], ids, shared.values.at[stage, keys])
-        store_small(shared.bias.at[stage, keys], mask_bias(ids))
+    def scaled(totals: list[jax.Array], per_head: Ref) -> list[jax.Array]:
+        factors = across_columns(load_small(per_head, PER_ROW), stages.width)
+        return [total * factors for total in totals]
 
-    def gather_rest(index: Any, ids: jax.Array) -> None:
-        if kv.shape[1] > value_dim:
-            ptx.gather_rows(kv.at[:, value_dim:], ids, shared.rest.at[lax.rem(index, 2), keys])
+    def step(place: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        def add_tile(accumulators: list[Ref]) -> None:
+            plgpu.barrier_wait(shared.units_free.at[stage_of(place)])
+            for accumulator, part in zip(accumulators, parts, strict=True):
+                plgpu.wgmma(accumulator, stages.rest_of(place), stages.part(place, part))
+            for done, part in enumerate(parts, 1):
+                plgpu.wgmma_wait(len(parts) - done)
+                pl.when(place < last)(functools.partial(stages.release, place, part))
 
-    def hand_over(barriers: Ref, index: Any, pending: int) -> None:
-        ptx.wait_for_gathers(pending)
+        plgpu.barrier_wait(shared.scored.at[stage_of(place)])
+        totals = scaled(totals, stages.bias.at[stage_of(place)])
+        return pl.run_state(add_tile)([plgpu.ACC.init(total) for total in totals])
+
+    totals = lax.fori_loop(
+        first, last + 1, step, [full((TILE, stages.width), 0, MATRIX) for _ in parts]
+    )
+    totals = scaled(totals, shared.normalizer)
+    plgpu.barrier_arrive(shared.normalized)
+    plgpu.commit_smem()  # Every warp is done with the values.
+    for number, (total, part) in enumerate(zip(totals, parts, strict=True)):
+        exit_ = stages.part(last, part)
+        exit_[...] = total.astype(out.dtype)
+        for tile in rotation.tiles if rotation else ():
+            owner, column = divmod(tile * TILE, stages.width)
+            if owner // _SUMMERS == number:
+                pl.when(part == owner)(
+                    functools.partial(_store_turned, total, rotation, tile, column, exit_)
+                )
         plgpu.commit_smem()
-        pl.when(index < walk.steps)(
-            lambda: plgpu.barrier_arrive(barriers.at[lax.rem(index, barriers.shape[0])])
-        )
-
-    def scaled(total: jax.Array, stage: Any) -> jax.Array:
-        return total * across_columns(load_small(shared.shrink.at[stage], PER_ROW), half)
-
-    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        total, ids = carry
-        stage, weights = lax.rem(index, _STAGES), shared.rest.at[lax.rem(index, 2)]
-        gather_values(index + 2, ids)
-        next_ids = load_ids(index + 3)
-        plgpu.barrier_wait(shared.scored.at[stage])
-        total = scaled(total, stage)
-        hand_over(shared.rest_in, index + 1, pending=1)
-        plgpu.barrier_wait(shared.units_free.at[lax.rem(index + 1, 2)])
-
-        def add_tile(accumulator: Ref) -> None:
-            plgpu.wgmma(accumulator, weights, shared.values.at[stage, :, channels])
-            hand_over(shared.values_in, index + 2, pending=0)
-
-        total = pl.run_state(add_tile)(plgpu.ACC.init(total))
-        plgpu.barrier_arrive(shared.summed)
-        plgpu.barrier_wait(shared.summed)
-        gather_rest(index + 2, ids)
-        ptx.wait_for_gathers(pending=1)  # Only closes the group.
-        return total, walk.only_real(index + 3, next_ids)
-
-    first, second, third = (walk.only_real(index, load_ids(index)) for index in range(3))
-    gather_values(0, first)
-    gather_rest(0, first)
-    ptx.wait_for_gathers(pending=1)
-    gather_values(1, second)
-    gather_rest(1, second)
-    hand_over(shared.values_in, 0, pending=1)
-    pl.when(walk.steps > 0)(lambda: plgpu.barrier_arrive(shared.rest_in.at[0]))
-    hand_over(shared.values_in, 1, pending=0)
-    plgpu.barrier_wait(shared.units_free.at[0])  # The query has left the last stage.
-    total, _ = lax.fori_loop(0, walk.steps, step, (full((TILE, half), 0, MATRIX), third))
-    ptx.wait_for_gathers()
-
-    # The last gathers were of nothing, but did write zeros: leave through another stage.
-    plgpu.barrier_wait(shared.normalized)
-    exit_ = shared.values.at[lax.rem(walk.steps + 2, _STAGES)]
-    _store_half(scaled(total, _STAGES), rotation, exit_, side)
-    plgpu.commit_smem()
-    plgpu.barrier_arrive(shared.finished)
-
-    @pl.when(side == 0)
-    def send() -> None:
-        plgpu.barrier_wait(shared.finished)
-        plgpu.copy_smem_to_gmem(exit_, out)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.copy_smem_to_gmem(exit_, out.at[:, stages.channels(part)])
+    for done, part in enumerate(parts, 1):
+        plgpu.wait_smem_to_gmem(len(parts) - done, wait_read_only=True)
+        stages.release(last, part)
 
 
-def _store_half(result: jax.Array, rotation: Rotation | None, buffer: Ref, side: jax.Array) -> None:
-    half = result.shape[1]
-    buffer[:, pl.ds(side * half, half)] = result.astype(buffer.dtype)
-    if rotation is None:
-        return
-
-    def store_turned(tile: int) -> None:
-        first = tile * TILE % half
-        turned = rotation.turn(result[:, first : first + TILE], tile)
-        buffer[:, pl.ds(tile * TILE, TILE)] = turned.astype(buffer.dtype)
-
-    for tile in rotation.tiles:
-        pl.when(side == tile * TILE // half)(functools.partial(store_turned, tile))
+def _store_turned(total: jax.Array, rotation: Any, tile: int, column: int, buffer: Ref) -> None:
+    turned = rotation.turn(total[:, column : column + TILE], tile)
+    buffer[:, pl.ds(column, TILE)] = turned.astype(buffer.dtype)

@@ -9,9 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx
+from jaxdsa._src.kernels import ptx, tune
 from jaxdsa._src.kernels.compat import Ref
 from jaxdsa._src.kernels.rotation import Rotation
+from jaxdsa._src.kernels.row_sums import Sink
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
@@ -21,6 +22,7 @@ from jaxdsa._src.kernels.tiles import (
     block_coordinates,
     full,
     operand_buffer,
+    slice_width,
     sum_of_products,
     transposed,
 )
@@ -39,6 +41,11 @@ class _Shared(NamedTuple):
     weights_free: Ref
 
 
+def head_groups(heads: int) -> int:
+    """How many updates each selected key gets."""
+    return heads // (2 * TILE if heads % (2 * TILE) == 0 else TILE)
+
+
 def accumulate_gradients(
     query: jax.Array,
     kv: jax.Array,
@@ -48,16 +55,15 @@ def accumulate_gradients(
     weights: jax.Array,
     first_token: jax.Array,
     d_query: Ref,
-    d_kv: Ref,
+    d_kv: Sink,
 ) -> None:
-    """For the queries that `weights` covers, writes `d_query` and adds to the row sums `d_kv`.
+    """For the queries that `weights` covers, writes `d_query` and puts updates into `d_kv`.
 
     A block takes a slice of the channels, so that it has room for 128 heads and scatters their sum.
     """
     tokens, heads, dim = query.shape
-    block_heads = 2 * TILE if heads % (2 * TILE) == 0 else TILE
-    width = next(width for width in (3 * TILE, 2 * TILE, TILE) if dim % width == 0)
-    groups, slices = heads // block_heads, dim // width
+    groups, width = head_groups(heads), slice_width(dim)
+    block_heads, slices = heads // groups, dim // width
 
     def sparse_attention_gradients(
         query: Ref,
@@ -68,12 +74,18 @@ def accumulate_gradients(
         weights: Ref,
         first: Ref,
         d_query: Ref,
-        d_kv: Ref,
+        d_kv: Sink,
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
-        # One slice after the other, so that more of its rows stay in L2.
-        part, local, group = block_coordinates(slices, weights.shape[0], groups)
+        ptx.start_landings(shared.weights_in)
+        if d_kv.rows is None and not tune.get(
+            "tokenmajor", 0
+        ):  # One slice after the other, so that more of its rows stay in L2.
+            part, local, group = block_coordinates(slices, weights.shape[0], groups)
+        else:  # The slices side by side, so that they share the weights there.
+            local, group, part = block_coordinates(weights.shape[0], groups, slices)
+        first_tile = (local * groups + group) * weights.shape[1]
         token, group = first[0] + local, pl.ds(group * block_heads, block_heads)
         channels = pl.ds(part * width, width)
 
@@ -104,12 +116,15 @@ def accumulate_gradients(
 
                 @pl.when(warpgroup < walk.steps)
                 def _() -> None:
-                    first_tile = shared.weights.at[warpgroup], shared.weights_in.at[warpgroup]
-                    plgpu.copy_gmem_to_smem(mine.at[warpgroup], *first_tile)
+                    _fetch_weights(mine.at[warpgroup], shared, warpgroup)
                     plgpu.barrier_wait(shared.inputs_in)
                     if rotation is not None:
                         _turn_cotangent(rotation.of_token(token), part, shared, warpgroup)
-                    _key_gradients(mine, d_kv, channels.start, walk, shared, warpgroup)
+
+                    def put(index: jax.Array, ids: jax.Array, update: jax.Array) -> None:
+                        d_kv.put(first_tile + index, ids, channels.start, update)
+
+                    _key_gradients(mine, put, walk, shared, warpgroup)
 
     plgpu.kernel(
         sparse_attention_gradients,
@@ -120,7 +135,7 @@ def accumulate_gradients(
             weights=operand_buffer((_STAGES, 2, block_heads, TILE), query.dtype),
             inputs_in=plgpu.Barrier(num_arrivals=2),
             turned=plgpu.Barrier(),
-            weights_in=plgpu.Barrier(num_barriers=_STAGES),
+            weights_in=ptx.landings(_STAGES),
             weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
         grid=(slices * len(weights) * groups,),
@@ -139,14 +154,14 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
         return shared.keys.at[pl.ds(lax.rem(index, _STAGES) * TILE, TILE)]
 
     def gather(index: Any, ids: jax.Array) -> None:
-        ptx.gather_rows(kv, walk.only_real(index, ids), keys(index))
+        ptx.gather_rows(kv, walk.only_real(index, ids), keys(index), tune.get("gkeys", ""))
 
     def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         total, ids = carry
         stage = lax.rem(index, _STAGES)
         ptx.wait_for_gathers(pending=1)
         plgpu.commit_smem()
-        plgpu.barrier_wait(shared.weights_in.at[stage])
+        ptx.wait_for_landing(shared.weights_in, stage, lax.div(index, _STAGES))
         # A literal index cannot be lowered inside `run_state`.
         gradients = shared.weights.at[stage, stage * 0 + 1]
         total = sum_of_products([(gradients, keys(index))], plus=total)
@@ -190,18 +205,21 @@ def _turn_cotangent(
         plgpu.barrier_wait(shared.turned)
 
 
-def _key_gradients(
-    weights: Ref, d_kv: Ref, first_channel: jax.Array, walk: TileWalk, shared: _Shared, stage: Any
-) -> None:
+def _fetch_weights(tile: Ref, shared: _Shared, stage: jax.Array) -> None:
+    for kind in range(2):
+        ptx.fetch_image(tile.at[kind], shared.weights.at[stage, kind], shared.weights_in, stage)
+    ptx.signal_landing(shared.weights_in, stage)
+
+
+def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stage: Any) -> None:
     """Two warpgroups take turns, so that one multiplies while the other scatters."""
-    tile, arrived = shared.weights.at[stage], shared.weights_in.at[stage]
 
     @pl.loop(0, lax.div(walk.steps - stage + _STAGES - 1, _STAGES))
     def _(turn: jax.Array) -> None:
         index = turn * _STAGES + stage
         ids = walk.load(index, PER_ROW)
-        plgpu.barrier_wait(arrived)
-        # Always `tile`, but the compiler cannot tell, so it hoists no addresses to spill them.
+        ptx.wait_for_landing(shared.weights_in, stage, turn)
+        # Always this stage, but the compiler cannot tell, so it hoists no addresses to spill them.
         same = shared.weights.at[jnp.minimum(stage, walk.steps - index)]
         update = sum_of_products(
             [(transposed(same.at[0]), shared.d_out), (transposed(same.at[1]), shared.query)]
@@ -209,6 +227,6 @@ def _key_gradients(
         plgpu.barrier_arrive(shared.weights_free.at[stage])
         plgpu.barrier_wait(shared.weights_free.at[stage])
         pl.when(index + _STAGES < walk.steps)(
-            lambda: plgpu.copy_gmem_to_smem(weights.at[index + _STAGES], tile, arrived)
+            lambda: _fetch_weights(weights.at[index + _STAGES], shared, stage)
         )
-        ptx.add_to_rows(d_kv, ids, first_channel, update)
+        put(index, ids, update)

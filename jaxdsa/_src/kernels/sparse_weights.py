@@ -1,7 +1,7 @@
 """The first backward kernel: each selected key's probability, and the gradient of its logit."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,39 +9,30 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx
-from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels.compat import Ref
 from jaxdsa._src.kernels.rotation import Rotation
-from jaxdsa._src.kernels.selection import TiledSelection, TileWalk, mask_bias
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
+from jaxdsa._src.kernels.stages import Stages, blocks_for, take_turns
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
     MATRIX,
-    PER_COLUMN,
     PER_ROW,
     TILE,
     across_columns,
-    block_coordinates,
-    down_rows,
     load_small,
     operand_buffer,
-    sum_of_products,
     transposed,
 )
 
-_STAGES = 2
+_QUERY, _COTANGENT, _KEYS = range(3)  # The order in which a token's tiles arrive.
 
 
 class _Shared(NamedTuple):
-    values: Ref  # [stage, key, value channel]. The query and its cotangent enter here too.
-    rest: Ref
+    stages: Stages
     query_rest: Ref
-    bias: Ref
-    weights: Ref  # [stage, probabilities or logit gradients, head, key]
-    query_in: Ref
-    cotangent_in: Ref
-    keys_in: Ref
-    keys_free: Ref
+    weights: Ref  # [even or odd place, probabilities or logit gradients, head, key]
     probabilities_in: Ref
     weights_free: Ref
 
@@ -62,11 +53,12 @@ def attention_weights(
 ) -> jax.Array:
     """For `num_tokens` queries from `first_token` on: [token, step, 2, H, 64 keys].
 
-    Entry 0 is P and entry 1 is `scale * P * (d_out . value - delta)`. Steps that a query does not
-    take, and tokens past the end, stay unwritten.
+    Entry 0 is P and entry 1 is `scale * P * (d_out . value - delta)`, as `ptx.send_image` leaves
+    them. Steps that a query does not take, and tokens past the end, stay unwritten.
     """
-    tokens, heads, _ = query.shape
-    value_dim = d_out.shape[2]
+    (tokens, heads, dim), value_dim = query.shape, d_out.shape[2]
+    groups = heads // TILE
+    blocks = blocks_for(num_tokens * groups)
 
     def sparse_attention_weights(
         query: Ref,
@@ -81,48 +73,67 @@ def attention_weights(
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
-        local, group = block_coordinates(num_tokens, heads // TILE)
-        token, group = first[0] + local, pl.ds(group * TILE, TILE)
+        stages, first = shared.stages, first[0]
+        ptx.start_landings(stages.landed)
 
-        @pl.when(token < tokens)
+        def for_each_token(serve: Any) -> jax.Array:
+            def turn(item: jax.Array, place: jax.Array) -> jax.Array:
+                token = first + lax.div(item, groups)
+                group = pl.ds(lax.rem(item, groups) * TILE, TILE)
+                walk = TileWalk.of(selection, token)
+                pl.when(walk.steps > 0)(lambda: serve(token, group, walk, place))
+                return place + jnp.where(walk.steps > 0, _KEYS + walk.steps, 0)
+
+            return take_turns(jnp.minimum(num_tokens, tokens - first) * groups, blocks, turn)
+
+        @pl.when(warpgroup == 0)
         def _() -> None:
-            walk = TileWalk.of(selection, token)
+            plgpu.set_max_registers(216, action="increase")
+            stages.release_all()
 
-            @pl.when((warpgroup == 0) & (walk.steps > 0))
-            def _() -> None:
-                plgpu.set_max_registers(216, action="increase")
-                _probabilities(query.at[token, group], lse.at[token, group], walk, shared, scale)
+            @for_each_token
+            def end(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
+                _probabilities(lse.at[token, group], walk, place, shared, scale, dim > value_dim)
 
-            @pl.when((warpgroup == 1) & (walk.steps > 0))
-            def _() -> None:
-                plgpu.set_max_registers(216, action="increase")
+            plgpu.barrier_wait(shared.weights_free.at[lax.rem(end, 2)])
+
+        @pl.when(warpgroup == 1)
+        def _() -> None:
+            plgpu.set_max_registers(216, action="increase")
+            stages.release_all()
+            plgpu.barrier_arrive(shared.weights_free.at[0])
+
+            @for_each_token
+            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
                 turn = rotation and rotation.of_token(token)
-                inputs = d_out.at[token, group], turn, delta.at[token, group]
-                _logit_gradients(*inputs, weights.at[local, :, :, group], walk, shared, scale)
+                mine = weights.at[token - first, :, :, group]
+                _logit_gradients(turn, delta.at[token, group], mine, walk, place, shared, scale)
 
-            @pl.when((warpgroup == 2) & (walk.steps > 0))
-            def _() -> None:
-                plgpu.set_max_registers(72, action="decrease")
-                _gather(kv, walk, shared)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    barriers = functools.partial(plgpu.Barrier, num_barriers=_STAGES)
+        @pl.when(warpgroup == 2)
+        def _() -> None:
+            plgpu.set_max_registers(72, action="decrease")
+
+            @for_each_token
+            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place + _QUERY, query.at[token, group])
+                stages.feed_heads(place + _COTANGENT, d_out.at[token, group])
+                stages.feed_keys(place + _KEYS, kv, walk)
+
+            stages.finish_feeding()
+
     return plgpu.kernel(
         sparse_attention_weights,
         out_type=jax.ShapeDtypeStruct((num_tokens, steps, 2, heads, TILE), query.dtype),
         scratch_types=_Shared(
-            values=operand_buffer((_STAGES, TILE, value_dim), query.dtype),
-            rest=operand_buffer((_STAGES, TILE, TILE), query.dtype),
+            stages=Stages.scratch(value_dim, query.dtype, missing=2, readers=2),
             query_rest=operand_buffer((TILE, TILE), query.dtype),
-            bias=plgpu.SMEM((_STAGES, TILE), jnp.float32),
-            weights=operand_buffer((_STAGES, 2, TILE, TILE), query.dtype),
-            query_in=plgpu.Barrier(num_arrivals=1 + (query.shape[2] > value_dim)),
-            cotangent_in=plgpu.Barrier(),
-            keys_in=barriers(),
-            keys_free=barriers(num_arrivals=2),
-            probabilities_in=barriers(),
-            weights_free=barriers(),
+            weights=operand_buffer((2, 2, TILE, TILE), query.dtype),
+            probabilities_in=plgpu.Barrier(num_barriers=2),
+            weights_free=plgpu.Barrier(num_barriers=2),
         ),
-        grid=(num_tokens * heads // TILE,),
+        grid=(blocks,),
         grid_names=("block",),
         num_threads=3,
         thread_name="warpgroup",
@@ -130,97 +141,96 @@ def attention_weights(
     )(query, kv, selection, d_out, rotation, lse, delta, first_token.reshape(1))
 
 
-def _release_all_stages(shared: _Shared) -> None:
-    for stage in range(_STAGES):
-        plgpu.barrier_arrive(shared.keys_free.at[stage])
+def _skip(stages: Stages, place: jax.Array) -> None:
+    for part in stages.parts:
+        stages.wait(place, part)
+        stages.release(place, part)
 
 
-def _probabilities(query: Ref, lse: Ref, walk: TileWalk, shared: _Shared, scale: float) -> None:
-    value_dim = shared.values.shape[2]
-    has_rest = query.shape[1] > value_dim
-    plgpu.copy_gmem_to_smem(query.at[:, pl.ds(0, value_dim)], shared.values.at[0], shared.query_in)
-    if has_rest:
-        plgpu.copy_gmem_to_smem(
-            query.at[:, pl.ds(value_dim, TILE)], shared.query_rest, shared.query_in
-        )
+def _products(
+    held: list[jax.Array], rest: Ref | None, stages: Stages, place: jax.Array, start: jax.Array
+) -> jax.Array:
+    """With a tile whose first part has landed. Each part is released as soon as it is read."""
+
+    def multiply(products: Ref) -> None:
+        for part in stages.parts:
+            if part > 0:
+                stages.wait(place, part)
+            if rest is not None and part == stages.part_with_rest:
+                plgpu.wgmma(products, rest, transposed(stages.rest_of(place)))
+            plgpu.wgmma(products, held[part], transposed(stages.part(place, part)))
+            if part > 0:
+                plgpu.wgmma_wait(1)
+                stages.release(place, part - 1)
+
+    products = pl.run_state(multiply)(plgpu.ACC.init(start))
+    stages.release(place, stages.parts[-1])
+    return products
+
+
+def _probabilities(
+    lse: Ref, walk: TileWalk, place: jax.Array, shared: _Shared, scale: float, has_rest: bool
+) -> None:
+    stages, held = shared.stages, []
     log2_sum = load_small(lse, PER_ROW) * LOG2_E
-    plgpu.barrier_wait(shared.query_in)
-    held = plgpu.load(shared.values.at[0], layout=MATRIX)
-    _release_all_stages(shared)
+    for part in stages.parts:
+        stages.wait(place + _QUERY, part)
+        held.append(plgpu.load(stages.part(place + _QUERY, part), layout=MATRIX))
+        if has_rest and part == stages.part_with_rest:
+            plgpu.commit_smem()  # Every warp is done with the previous token's.
+            shared.query_rest[...] = plgpu.load(stages.rest_of(place + _QUERY), layout=MATRIX)
+            plgpu.commit_smem()
+        stages.release(place + _QUERY, part)
+    _skip(stages, place + _COTANGENT)
 
-    @pl.loop(0, walk.steps)
-    def _(index: jax.Array) -> None:
-        stage = lax.rem(index, _STAGES)
-        plgpu.barrier_wait(shared.keys_in.at[stage])
-        pairs = [(shared.query_rest, transposed(shared.rest.at[stage]))] if has_rest else []
-        pairs.append((held, transposed(shared.values.at[stage])))
-        bias = down_rows(load_small(shared.bias.at[stage], PER_COLUMN), TILE)
-        scores = sum_of_products(pairs, plus=bias)
-        plgpu.barrier_arrive(shared.keys_free.at[stage])
+    @pl.loop(place + _KEYS, place + _KEYS + walk.steps)
+    def _(place: jax.Array) -> None:
+        side, rest = lax.rem(place, 2), shared.query_rest if has_rest else None
+        stages.wait(place, 0)
+        scores = _products(held, rest, stages, place, stages.bias_of(place))
         probabilities = jnp.exp2(scores * (scale * LOG2_E) - across_columns(log2_sum, TILE))
-        pl.when(index >= _STAGES)(lambda: plgpu.barrier_wait(shared.weights_free.at[stage]))
-        shared.weights[stage, 0] = probabilities.astype(query.dtype)
+        plgpu.barrier_wait(shared.weights_free.at[side])
+        shared.weights[side, 0] = probabilities.astype(shared.weights.dtype)
         plgpu.commit_smem()
-        plgpu.barrier_arrive(shared.probabilities_in.at[stage])
+        plgpu.barrier_arrive(shared.probabilities_in.at[side])
 
 
 def _logit_gradients(
-    d_out: Ref,
     rotation: Rotation | None,
     delta: Ref,
     weights: Ref,
     walk: TileWalk,
+    first: jax.Array,
     shared: _Shared,
     scale: float,
 ) -> None:
-    plgpu.copy_gmem_to_smem(d_out, shared.values.at[1], shared.cotangent_in)
+    stages, held = shared.stages, []
     minus_delta = -load_small(delta, PER_ROW)
-    plgpu.barrier_wait(shared.cotangent_in)
-    if rotation is not None:
-        for tile in rotation.tiles:
-            rotation.turn_in_place(shared.values.at[1], tile, tile * TILE)
-        plgpu.commit_smem()
-    held = plgpu.load(shared.values.at[1], layout=MATRIX)
-    _release_all_stages(shared)
+    _skip(stages, first + _QUERY)
+    for part in stages.parts:
+        stages.wait(first + _COTANGENT, part)
+        d_out = stages.part(first + _COTANGENT, part)
+        for tile in rotation.tiles if rotation else ():
+            if rotation and tile * TILE // stages.width == part:
+                rotation.turn_in_place(d_out, tile, tile * TILE % stages.width)
+                plgpu.commit_smem()
+        held.append(plgpu.load(d_out, layout=MATRIX))
+        stages.release(first + _COTANGENT, part)
 
     @pl.loop(0, walk.steps)
     def _(index: jax.Array) -> None:
-        stage = lax.rem(index, _STAGES)
-        plgpu.barrier_wait(shared.keys_in.at[stage])
+        place = first + _KEYS + index
+        side = lax.rem(place, 2)
+        stages.wait(place, 0)
         start = plgpu.layout_cast(across_columns(minus_delta, TILE), MATRIX)
-        centred = sum_of_products([(held, transposed(shared.values.at[stage]))], plus=start)
-        plgpu.barrier_arrive(shared.keys_free.at[stage])
+        centred = _products(held, None, stages, place, start)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The previous step's store.
-        pl.when((index > 0) & (index + 1 < walk.steps))(
-            lambda: plgpu.barrier_arrive(shared.weights_free.at[1 - stage])
-        )
-        plgpu.barrier_wait(shared.probabilities_in.at[stage])
-        probabilities = plgpu.load(shared.weights.at[stage, 0], layout=MATRIX)
+        plgpu.barrier_arrive(shared.weights_free.at[1 - side])
+        plgpu.barrier_wait(shared.probabilities_in.at[side])
+        probabilities = plgpu.load(shared.weights.at[side, 0], layout=MATRIX)
         gradients = probabilities.astype(jnp.float32) * centred * scale
-        shared.weights[stage, 1] = gradients.astype(d_out.dtype)
+        shared.weights[side, 1] = gradients.astype(weights.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(shared.weights.at[stage], weights.at[index])
-
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _gather(kv: Ref, walk: TileWalk, shared: _Shared) -> None:
-    layout, value_dim = ptx.gather_layout(TILE), shared.values.shape[2]
-
-    def step(index: jax.Array, ids: jax.Array) -> jax.Array:
-        stage = lax.rem(index, _STAGES)
-        plgpu.barrier_wait(shared.keys_free.at[stage])
-        ptx.gather_rows(kv.at[:, :value_dim], ids, shared.values.at[stage])
-        if kv.shape[1] > value_dim:
-            ptx.gather_rows(kv.at[:, value_dim:], ids, shared.rest.at[stage])
-        store_small(shared.bias.at[stage], mask_bias(ids))
-        ids = walk.load(index + 1, layout)
-        ptx.wait_for_gathers()
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(shared.keys_in.at[stage])
-        return ids
-
-    lax.fori_loop(0, walk.steps, step, walk.load(0, layout))
-    for stage in range(_STAGES):
-        plgpu.barrier_wait(shared.keys_free.at[stage])
+        for kind in range(2):
+            ptx.send_image(shared.weights.at[side, kind], weights.at[index, kind])

@@ -39,6 +39,11 @@ def block_coordinates(*sizes: int) -> list[jax.Array]:
     return [rest, *reversed(coordinates)]
 
 
+def slice_width(channels: int) -> int:
+    """The most channels, up to 192, that divide these. One warpgroup can sum 64 rows of them."""
+    return next(width for width in (3 * TILE, 2 * TILE, TILE) if channels % width == 0)
+
+
 def load_small(ref: Ref, layout: Any) -> jax.Array:
     """Loads a few values in any access pattern."""
     return plgpu.load(ref, layout=layout, optimized=False)

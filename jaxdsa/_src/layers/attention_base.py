@@ -87,10 +87,11 @@ class AttentionLayer(Layer):
         cp: ContextParallel | None,
         implementation: Implementation | None,
         stage: Stage,
+        repeatable: bool,
     ) -> None:
         check_choice("stage", stage, get_args(Stage))
         super().__init__(config, dtype, cp, implementation)
-        self.stage = stage
+        self.stage, self.repeatable = stage, repeatable
 
     def __call__(
         self,
@@ -156,5 +157,8 @@ class AttentionLayer(Layer):
             sizes = config.index_head_dim, config.index_topk
             topk = topk_options(dtype, *sizes, config.index_fp8, wanted)
         if self._uses_indexer and self.stage != "frozen":
-            loss = loss_options((dtype, dtype), dim, config.index_head_dim, scale, wanted)
-        return Plan(self.stage, attention_options(dtype, dim, value_dim, scale, wanted), topk, loss)
+            loss = loss_options(
+                (dtype, dtype), dim, config.index_head_dim, scale, wanted, self.repeatable
+            )
+        attention = attention_options(dtype, dim, value_dim, scale, wanted, self.repeatable)
+        return Plan(self.stage, attention, topk, loss)

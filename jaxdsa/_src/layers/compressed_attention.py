@@ -59,10 +59,11 @@ class CompressedSparseAttention(AttentionLayer):
         implementation: Implementation | None = None,
         stage: Stage = "sparse",
         save_one_output: bool = True,
+        repeatable: bool = False,
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(config, dtype, cp, implementation, stage)
+        super().__init__(config, dtype, cp, implementation, stage, repeatable)
         self.save_one_output = save_one_output
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
         hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim

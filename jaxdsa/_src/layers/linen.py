@@ -61,6 +61,7 @@ class DeepSeekSparseAttention(_Layer):
     """`jaxdsa.nnx.DeepSeekSparseAttention`, with the same parameters under the same names."""
 
     stage: Stage = "sparse"
+    repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
     _NNX = sparse_attention.DeepSeekSparseAttention
 
@@ -70,6 +71,7 @@ class CompressedSparseAttention(_Layer):
 
     stage: Stage = "sparse"
     save_one_output: bool = True
+    repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
     _NNX = compressed_attention.CompressedSparseAttention
 

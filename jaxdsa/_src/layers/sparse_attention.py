@@ -40,6 +40,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         loss. `"warmup"` attends to all visible keys, with the dense loss, and only the indexer's
         parameters get gradients. `"frozen"` attends to the selection and computes no loss.
         `"dense"` is plain causal attention, and leaves the indexer out.
+      repeatable: An attribute that you may change. As in `sparse_mla`, and for the indexer's loss.
       kernel_metadata: For each projection that you name (`"q_b_proj"`, `"indexer.wk"`, ...), the
         `kernel_metadata` of its `nnx.Linear`, such as `{"out_sharding": (None, "model")}`.
       rngs: For the initial weights.
@@ -58,10 +59,11 @@ class DeepSeekSparseAttention(AttentionLayer):
         cp: ContextParallel | None = None,
         implementation: Implementation | None = None,
         stage: Stage = "sparse",
+        repeatable: bool = False,
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(config, dtype, cp, implementation, stage)
+        super().__init__(config, dtype, cp, implementation, stage, repeatable)
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, _NORM_EPSILON)
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim

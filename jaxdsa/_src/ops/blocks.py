@@ -62,8 +62,11 @@ class Window(NamedTuple):
         rows = jnp.asarray(rows)  # Outside `jit`, a residual can still be NumPy's.
         return rows.at[self.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    def add_to(self, rows: jax.Array, update: jax.Array) -> jax.Array:
-        return rows.at[self.ids].add(update, mode="drop", wrap_negative_indices=False)
+    def add_to(self, rows: jax.Array, update: jax.Array, repeatable: bool) -> jax.Array:
+        ids = self.ids
+        if repeatable:  # A GPU adds several updates to one row in any order.
+            ids, update = _one_for_each_row(ids.ravel(), lax.collapse(update, 0, 2))
+        return rows.at[ids].add(update, mode="drop", wrap_negative_indices=False)
 
     def read(self, per_slot: jax.Array) -> jax.Array:
         if self.slots is None:
@@ -74,6 +77,18 @@ class Window(NamedTuple):
         if self.slots is None:
             return values
         return per_slot.at[jnp.arange(len(values))[:, None], self.slots].set(values, mode="drop")
+
+
+def _one_for_each_row(ids: jax.Array, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Sorts the updates, and sums those of each row into its last. The others get id -1."""
+    order = jnp.argsort(ids, stable=True)
+    ids = ids[order]
+
+    def join(earlier: Any, later: Any) -> Any:
+        return later[0], later[1] + jnp.where((earlier[0] == later[0])[:, None], earlier[1], 0)
+
+    _, sums = lax.associative_scan(join, (ids, updates[order]))
+    return jnp.where(ids == jnp.append(ids[1:], -1), -1, ids), sums
 
 
 def window_width(selection: Selection) -> int:

@@ -29,6 +29,7 @@ def sparse_mla(
     sinks: jax.Array | None = None,
     inverse_rope: InverseRope | None = None,
     return_lse: bool = False,
+    repeatable: bool = False,
     cp: ContextParallel | None = None,
     document_offsets: jax.Array | None = None,
     implementation: Implementation | None = None,
@@ -42,8 +43,9 @@ def sparse_mla(
     one counts each time. A query with no valid index outputs 0 and adds to no gradient.
 
     Gradients reach `query`, `kv` and `sinks`, from both results. The backward pass keeps the
-    inputs, the output and the LSE. It sums the gradient of `kv` in float32, on a GPU in an order
-    that varies from run to run. Under `cp`, keys and their gradients travel; queries never do.
+    inputs, the output and the LSE. It sums the gradient of `kv` in float32, on a GPU by default in
+    an order that varies from run to run. Under `cp`, keys and their gradients travel; queries never
+    do.
 
     Args:
       query: [B, T, H, D].
@@ -55,6 +57,8 @@ def sparse_mla(
       inverse_rope: Turns the output's last channels back by each query's position, as DeepSeek-V4
         does. Only the turned output exists, and only it is kept.
       return_lse: Also return the log of the softmax's denominator.
+      repeatable: Sum the gradient of `kv` in a fixed order, so that every run gives the same bits.
+        Nothing else varies in either mode.
       cp: With it, S is T, and all token arrays are stored in its layout.
       document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
       implementation: `"mosaic_gpu"` or `"xla"` runs or raises. None takes the kernels where they
@@ -78,7 +82,7 @@ def sparse_mla(
     scale = check_positive("scale", scale)
     angles = None if inverse_rope is None else _angles(inverse_rope, shapes, value_dim)
     options = attention_options(
-        query.dtype, dim, value_dim, scale, implementation, rotates=angles is not None
+        query.dtype, dim, value_dim, scale, implementation, repeatable, rotates=angles is not None
     )
     out, lse = run_sharded(
         attend,

@@ -31,6 +31,7 @@ class AttentionOptions:
     scale: float
     value_dim: int
     implementation: Implementation
+    repeatable: bool
 
     @property
     def backend(self) -> ModuleType:
@@ -43,6 +44,7 @@ def attention_options(
     value_dim: int,
     scale: float,
     implementation: Implementation | None,
+    repeatable: bool,
     *,
     rotates: bool = False,
 ) -> AttentionOptions:
@@ -51,7 +53,7 @@ def attention_options(
     odd = f"with inverse_rope the kernels need an even value_dim, not {value_dim}"
     obstacle = odd if rotates and value_dim % 2 else None
     chosen = choose("sparse_mla", implementation, dtype, obstacle, **limits)
-    return AttentionOptions(scale, value_dim, chosen)
+    return AttentionOptions(scale, value_dim, chosen, bool(repeatable))
 
 
 class _Inputs(NamedTuple):
@@ -129,7 +131,14 @@ def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tup
 
     def run(keys: Keys) -> tuple[jax.Array, jax.Array]:
         return options.backend.backward(
-            query, *keys, d_out, lse, delta, angles, scale=options.scale
+            query,
+            *keys,
+            d_out,
+            lse,
+            delta,
+            angles,
+            scale=options.scale,
+            repeatable=options.repeatable,
         )
 
     if shards.streams:

@@ -63,6 +63,7 @@ def backward(
     inverse_angles: jax.Array | None,
     *,
     scale: float,
+    repeatable: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `query`, and that of `kv` in float32."""
     rows, wide, value_dim = fold_batch(kv), wide_type(kv.dtype), d_out.shape[-1]
@@ -80,7 +81,8 @@ def backward(
             centred = product("nhd,nkd->nhk", d_out, keys[..., :value_dim]) - delta[..., None]
             d_logits = jnp.where(window.valid[:, None], scale * weights * centred, 0)
             d_keys = product("nhk,nhd->nkd", jnp.concatenate([d_logits, weights], 1), both_roles)
-            return window.add_to(sums[0], d_keys), sums[1] + product("nhk,nkd->nhd", d_logits, keys)
+            d_query = product("nhk,nkd->nhd", d_logits, keys)
+            return window.add_to(sums[0], d_keys, repeatable), sums[1] + d_query
 
         d_rows, d_query = fold_windows(visit, (d_rows, jnp.zeros_like(query, wide)), selection)
         return d_rows, d_query.astype(query.dtype)

@@ -29,6 +29,7 @@ def indexer_loss(
     dense: bool = False,
     lse: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
+    repeatable: bool = False,
     cp: ContextParallel | None = None,
     document_offsets: jax.Array | None = None,
     implementation: Implementation | None = None,
@@ -51,6 +52,7 @@ def indexer_loss(
       lse: [B, T, H], from the main attention over the same keys. It saves a pass. If it includes
         sinks or more keys, each head counts by the weight that it gives to these keys.
       segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
+      repeatable: As in `sparse_mla`, for the gradient of `index_key`.
       cp: With it, S is T, and all token arrays are stored in its layout.
       document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
       implementation: As in `sparse_mla`.
@@ -75,7 +77,8 @@ def indexer_loss(
     check_same_dtype(index_query=index_query, index_key=index_key)
     check_same_dtype(query=query, kv=kv)
     widths, dtypes = (query.shape[-1], index_query.shape[-1]), (query.dtype, index_query.dtype)
-    options = loss_options(dtypes, *widths, check_positive("scale", scale), implementation)
+    scale = check_positive("scale", scale)
+    options = loss_options(dtypes, *widths, scale, implementation, repeatable)
     indexer = Indexer(index_query, index_key, index_weights)
     return run_sharded(
         _loss,
@@ -107,7 +110,9 @@ def _loss(
     query, kv = lax.stop_gradient((query, kv))
     if lse is None:
         value_dim = min(query.shape[-1], WIDEST_VALUE)
-        attention = AttentionOptions(options.scale, value_dim, options.implementation)
+        attention = AttentionOptions(
+            options.scale, value_dim, options.implementation, options.repeatable
+        )
         _, lse = attend(shards, query, kv, selection, options=attention)
     return divergence(shards, indexer, Teacher(query, kv, lse), selection, options)
 

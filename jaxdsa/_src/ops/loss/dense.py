@@ -69,8 +69,14 @@ def _backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[
 
         def add(sums: Any, window: Selection) -> Any:
             slopes = totals.slopes(*log_terms(*seen, window, shards.head_axes, options))
+            d_scores = score_cotangents(slopes, d_loss)
             terms = options.backend.index_gradients(
-                indexer.query, keys[0], window, indexer.weights, score_cotangents(slopes, d_loss)
+                indexer.query,
+                keys[0],
+                window,
+                indexer.weights,
+                d_scores,
+                repeatable=options.repeatable,
             )
             return jax.tree.map(jnp.add, sums, terms)
 

@@ -60,7 +60,7 @@ def _backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[
 
     def gradients(key: jax.Array, selection: Selection) -> tuple[jax.Array, ...]:
         return options.backend.index_gradients(
-            indexer.query, key, selection, indexer.weights, d_scores
+            indexer.query, key, selection, indexer.weights, d_scores, repeatable=options.repeatable
         )
 
     if shards.streams:

@@ -21,6 +21,7 @@ from jaxdsa._src.sequence.varying import varying_like
 class LossOptions:
     scale: float
     implementation: Implementation
+    repeatable: bool
 
     @property
     def backend(self) -> ModuleType:
@@ -33,10 +34,12 @@ def loss_options(
     index_dim: int,
     scale: float,
     implementation: Implementation | None,
+    repeatable: bool,
 ) -> LossOptions:
     limits = {"key_width": (dim, WIDEST_KEY), "index_width": (index_dim, WIDEST_INDEX_KEY)}
     widest = max(dtypes, key=lambda dtype: jnp.dtype(dtype).itemsize)
-    return LossOptions(scale, choose("indexer_loss", implementation, widest, None, **limits))
+    chosen = choose("indexer_loss", implementation, widest, None, **limits)
+    return LossOptions(scale, chosen, bool(repeatable))
 
 
 class Indexer(NamedTuple):

@@ -35,7 +35,13 @@ def index_scores(
 
 
 def index_gradients(
-    query: jax.Array, key: jax.Array, selection: Selection, weights: jax.Array, d_scores: jax.Array
+    query: jax.Array,
+    key: jax.Array,
+    selection: Selection,
+    weights: jax.Array,
+    d_scores: jax.Array,
+    *,
+    repeatable: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `index_scores` for query, key and weights, in float32."""
     rows, wide = fold_batch(key), wide_type(key.dtype)
@@ -52,7 +58,9 @@ def index_gradients(
             size = jnp.abs(d_products).max(axis=(1, 2), keepdims=True)
             d_products /= jnp.where(size > 0, size, 1)
             return (
-                window.add_to(sums[0], size * product("ngk,nge->nke", d_products, query)),
+                window.add_to(
+                    sums[0], size * product("ngk,nge->nke", d_products, query), repeatable
+                ),
                 sums[1] + size * product("ngk,nke->nge", d_products, keys),
                 sums[2] + jnp.where(active, d_score * products, 0).sum(axis=2),
             )

@@ -1,0 +1,122 @@
+"""Summing a kernel's updates into the rows that were selected: atomically, or in a fixed order."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
+from jaxdsa._src.kernels.tiles import (
+    COMPILER_PARAMS,
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    block_coordinates,
+    down_rows,
+    full,
+    load_small,
+    operand_buffer,
+    slice_width,
+    sum_of_products,
+)
+
+
+class Sink(NamedTuple):
+    """Where a kernel puts its tiles of updates."""
+
+    target: Ref  # The sums themselves, or [tile, slot, channel] in 16 bits to be summed later.
+    rows: Ref = None  # With the latter: [tile, slot], -1 where nothing was put.
+
+    def put(self, tile: jax.Array, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
+        if self.rows is None:
+            ptx.add_to_rows(self.target, ids, first_column, update)
+            return
+        slots = jnp.where(ids >= 0, _row_numbers(), -1)
+        ptx.store_rows(self.target.at[tile], slots, first_column, update.astype(self.target.dtype))
+        pl.when(first_column == 0)(lambda: store_small(self.rows.at[tile], ids))
+
+
+def sum_into_rows(
+    like: jax.Array,
+    launch: Callable[[jax.Array, Sink], None],
+    launches: int,
+    tiles: int,
+    repeatable: bool,
+) -> jax.Array:
+    """The float32 sums, in the shape of `like`. Each `launch(number, sink)` puts up to `tiles`."""
+    rows, width = like.shape
+    sums = jax.new_ref(ptx.new_row_sums(rows, width))
+
+    def run(number: jax.Array, _: None) -> None:
+        if not repeatable:
+            launch(number, Sink(sums))
+            return
+        updates = jax.new_ref(lax.empty((tiles, TILE, width), like.dtype))
+        owners = jax.new_ref(jnp.full((tiles, TILE), -1, jnp.int32))
+        launch(number, Sink(updates, owners))
+        _add_in_order(jax.freeze(updates).reshape(-1, width), jax.freeze(owners), sums, rows)
+
+    lax.fori_loop(0, launches, run, None)
+    return ptx.read_row_sums(jax.freeze(sums), stored=repeatable)
+
+
+def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: int) -> None:
+    """A block owns 64 rows. It gathers their updates, and sums them by a matrix of ones."""
+    keys = jnp.where(owners < 0, jnp.iinfo(jnp.int32).max, owners).ravel()
+    keys, order = lax.sort((keys, jnp.arange(owners.size)), num_keys=1, is_stable=True)
+    order = jnp.where(keys < num_rows, order, -1).reshape(owners.shape)
+    groups, width = (
+        pl.cdiv(num_rows, TILE),
+        tune.get("sumwidth", 0) or slice_width(updates.shape[1]),
+    )
+    edges = jnp.searchsorted(keys, jnp.arange(groups + 1) * TILE, method="scan_unrolled")
+    first, stop = edges[:-1] // TILE, pl.cdiv(edges[1:], TILE)
+    span = jnp.stack([first, jnp.where(edges[1:] > edges[:-1], stop - first, 0)], axis=1)
+    slices = updates.shape[1] // width
+
+    def ordered_row_sums(
+        updates: Ref, owners: Ref, selection: TiledSelection, sums: Ref, buffers: Ref
+    ) -> None:
+        group, part = block_coordinates(groups, slices)
+        walk, rows = TileWalk.of(selection, group, shared_list=True), group * TILE + _row_numbers()
+        source, layout = updates.at[:, pl.ds(part * width, width)], ptx.gather_layout(TILE)
+
+        def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+            (total, ids), stage = carry, lax.rem(index, 2)
+            owner = down_rows(load_small(owners.at[walk.first + index], PER_COLUMN), TILE)
+            ptx.wait_for_gathers()
+            plgpu.commit_smem()
+            ptx.gather_rows(source, walk.only_real(index + 1, ids), buffers.at[1 - stage])
+            ones = jnp.where(owner == across_columns(rows, TILE), jnp.float32(1), jnp.float32(0))
+            ids = walk.load(index + 2, layout)
+            return sum_of_products([(ones.astype(updates.dtype), buffers.at[stage])], total), ids
+
+        @pl.when(walk.steps > 0)
+        def _() -> None:
+            ptx.gather_rows(source, walk.load(0, layout), buffers.at[0])
+            start = full((TILE, width), 0, MATRIX), walk.load(1, layout)
+            total, _ = lax.fori_loop(0, walk.steps, step, start)
+            ptx.wait_for_gathers()
+            ptx.add_to_rows(sums, jnp.where(rows < num_rows, rows, -1), part * width, total)
+
+    plgpu.kernel(
+        ordered_row_sums,
+        scratch_types=[operand_buffer((2, TILE, width), updates.dtype)],
+        grid=(groups * slices,),
+        grid_names=("block",),
+        num_threads=1,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )(updates, keys.reshape(owners.shape), TiledSelection(order, span), sums)
+
+
+def _row_numbers() -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
