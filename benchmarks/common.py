@@ -1,7 +1,9 @@
 """Inputs, checks and timing that the benchmarks share."""
 
 import collections
+import concurrent.futures
 import functools
+import pathlib
 import re
 import statistics
 import time
@@ -9,9 +11,11 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import profiler
 
 BF16_TOLERANCE = 1e-2
+_OUR_KERNELS = re.compile(r"(sparse_attention|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)")
 
 
 def announce(title):
@@ -33,33 +37,58 @@ def random_indices(visible, topk, ascending=False):
     for row, count in zip(indices, visible, strict=True):
         chosen = random.choice(count, min(count, topk), replace=False)
         row[: len(chosen)] = np.sort(chosen) if ascending else chosen
-    return jnp.asarray(indices[None])
+    return indices[None]
 
 
 def check(got, want):
-    """Stops the benchmark unless each array is right to bfloat16's rounding."""
+    """Stops the benchmark unless each array is right to bfloat16's rounding. Gives the errors."""
+    errors = []
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
-        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        if not error < BF16_TOLERANCE:
-            raise SystemExit(f"Wrong result: a relative error of {error} in {ours.shape}.")
+        errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+        if not errors[-1] < BF16_TOLERANCE:
+            raise SystemExit(f"Wrong result: a relative error of {errors[-1]} in {ours.shape}.")
+    return errors
 
 
-def milliseconds(function, *arguments, samples=5):
-    """The median of the samples. Short calls run back to back, as they do in training.
+def milliseconds(function, *arguments, samples=3):
+    """The median of the samples. The function has already run once, to be checked.
 
-    The function has already run once, to be checked.
+    Short calls are timed as the peers' are: after a pause, in a burst of about 50 ms.
     """
 
-    def sample(calls):
+    def seconds(calls):
         start = time.perf_counter()
         for _ in range(calls - 1):
             function(*arguments)
         jax.block_until_ready(function(*arguments))
         return (time.perf_counter() - start) / calls
 
-    calls = min(max(int(0.1 / sample(1)), 1), 8)
-    return 1e3 * statistics.median(sample(calls) for _ in range(samples))
+    def burst():
+        time.sleep(0.15)
+        seconds(1)
+        return seconds(calls)
+
+    first = seconds(1)
+    if (calls := min(round(0.05 / first), 15)) < 2:
+        return 1e3 * statistics.median([first, *(seconds(1) for _ in range(samples - 1))])
+    return 1e3 * statistics.median(burst() for _ in range(samples))
+
+
+class Compiler(concurrent.futures.ThreadPoolExecutor):
+    """Compiles programs side by side, which is most of a benchmark's time."""
+
+    def start(self, function, *arguments, options=None):
+        return self.submit(jax.jit(function).lower(*arguments).compile, options)
+
+
+def absent_h100s(count):
+    """A mesh to compile for, with the one axis "cp"."""
+    target, each = pathlib.Path(__file__).with_name("h100.txtpb").read_text(), min(count, 8)
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=target, topology=f"{count // each}x1x{each}"
+    )
+    return topologies.make_mesh(topology, (count,), ("cp",))
 
 
 def temporary_gigabytes(compiled):
@@ -70,7 +99,7 @@ def report_kernels(compiled, *arguments):
     """One run's time on the device, by kernel."""
     totals = collections.Counter()
     for name, duration in profiler.measure(compiled, aggregate=False)(*arguments)[1]:
-        if ours := re.search(r"(sparse_attention|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)", name):
+        if ours := _OUR_KERNELS.search(name):
             totals[ours[0]] += duration
         else:
             is_product = re.search("gemm|nvjet|cutlass", name)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from common import announce, check, milliseconds, report, report_kernels
+from common import Compiler, announce, check, milliseconds, report, report_kernels
 from delta_rule import HEADS, WIDTH, check_the_end, delta_inputs, forward
 
 from jaxdsa import ContextParallel
@@ -36,27 +36,33 @@ def as_first_of(ranks, received):
     )
 
 
-def time_split(name, ranks, head_ranks, tokens=TOKENS, heads=HEADS):
-    inputs, ids, d_out = delta_inputs("KDA", tokens // ranks, heads // head_ranks, 1)
+def compile_split(compiler, sizes, ranks):
+    """The programs, and the bytes that each pass receives."""
+    inputs, ids, d_out = delta_inputs.eval_shape(*sizes)
     cp, received = ContextParallel("cp") if ranks > 1 else None, []
     first = jax.jit(lambda inputs, ids: jax.vjp(lambda x: forward(x, ids, None, cp=cp), inputs))
-    second = jax.jit(lambda pull_back, d_out: pull_back(d_out)[0])
     with as_first_of(ranks, received):
-        out, pull_back = first(inputs, ids)
-        check_the_end((out, *second(pull_back, d_out)), inputs, ids, d_out)
+        programs = (
+            compiler.start(first, inputs, ids),
+            # Without the copies of the inputs that `first` returns.
+            compiler.start(lambda inputs, ids: first(inputs, ids)[0], inputs, ids),
+            compiler.start(lambda f, d: f(d)[0], first.eval_shape(inputs, ids)[1], d_out),
+        )
+    return programs, (received[0], received[-1]) if received else (0, 0)
 
-    # Without the copies of the inputs that `first` returns.
-    out_alone = jax.jit(lambda inputs, ids: first(inputs, ids)[0])
-    with as_first_of(ranks, []):
-        out_alone(inputs, ids)
+
+def time_split(name, sizes, programs, received):
+    first, out_alone, second = (program.result() for program in programs)
+    inputs, ids, d_out = delta_inputs(*sizes)
+    out, pull_back = out_alone(inputs, ids), first(inputs, ids)[1]
+    check_the_end((out, *second(pull_back, d_out)), inputs, ids, d_out)
     passes = {"forward": (out_alone, inputs, ids), "backward": (second, pull_back, d_out)}
-    sizes = (received[0], received[-1]) if received else (0, 0)
-    for (label, call), size in zip(passes.items(), sizes, strict=True):
+    for (label, call), size in zip(passes.items(), received, strict=True):
         report(f"{name}, {label}", f"{milliseconds(*call):8.2f} ms, receives {size / 1e6:.1f} MB")
         report_kernels(*call)
 
 
-def time_summaries(tokens=TOKENS // 16, heads=HEADS):
+def summary_calls(tokens=TOKENS // 16, heads=HEADS):
     """Of the two pieces that one of eight ranks holds."""
     arrays = jax.tree.map(lambda x: jnp.concatenate([x, x]), delta_inputs("KDA", tokens, heads, 1))
     query, key, value, log_decay, beta = arrays[0]
@@ -74,12 +80,22 @@ def time_summaries(tokens=TOKENS // 16, heads=HEADS):
     }
     both, *apart = (summarize(*call) for call in calls.values())
     check(apart, jnp.split(both, 2, axis=2))
-    for name, call in calls.items():
-        report(name, f"{milliseconds(summarize, *call):8.2f} ms")
+    return {name: (summarize, *call) for name, call in calls.items()}
+
+
+def main():
+    with Compiler() as compiler:
+        cases = []
+        for name, (ranks, head_ranks) in SPLITS.items():
+            sizes = "KDA", TOKENS // ranks, HEADS // head_ranks, 1
+            cases.append((name, sizes, *compile_split(compiler, sizes, ranks)))
+    summaries = summary_calls()
+    announce("the delta rule on one rank of several")
+    for case in cases:
+        time_split(*case)
+    for name, call in summaries.items():
+        report(name, f"{milliseconds(*call):8.2f} ms")
 
 
 if __name__ == "__main__":
-    announce("the delta rule on one rank of several")
-    for name, split in SPLITS.items():
-        time_split(name, *split)
-    time_summaries()
+    main()

@@ -1,11 +1,11 @@
 """`gated_delta_rule`: 32,768 tokens, 32 heads of 128, with the L2 norm."""
 
-import concurrent.futures
 import functools
 
 import jax
 import jax.numpy as jnp
 from common import (
+    Compiler,
     announce,
     check,
     milliseconds,
@@ -63,18 +63,17 @@ reference_passes = jax.jit(functools.partial(both_passes, module=reference))
 
 
 def main(cases=CASES):
-    announce("the gated delta rule")
-
     def compiled(kind, sizes, function):
         shapes = delta_inputs.eval_shape(kind, *sizes)
-        return pool.submit(jax.jit(function).lower(*shapes).compile)
+        return compiler.start(function, *shapes)
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
+    with Compiler() as compiler:
         programs = {
             (kind, name): [compiled(kind, sizes, f) for f in (forward, both_passes)]
             for name, sizes in cases.items()
             for kind in ("GDN", "KDA")
         }
+    announce("the gated delta rule")
     for (kind, name), futures in programs.items():
         one, both = (future.result() for future in futures)
         arguments = delta_inputs(kind, *cases[name])

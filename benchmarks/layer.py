@@ -1,10 +1,9 @@
 """One V3.2 layer, forward and backward, beside the same layer with dense causal attention."""
 
-import concurrent.futures
-
 import jax
 import jax.numpy as jnp
 from common import (
+    Compiler,
     announce,
     check,
     milliseconds,
@@ -46,17 +45,17 @@ def dense_passes(layer, x, d_y):
 
 
 def main():
-    announce("a DeepSeek-V3.2 layer, both passes")
     layer = jax.jit(new_layer)()
 
     def compiled(function, tokens):
         x = jax.ShapeDtypeStruct((1, tokens, CONFIG.hidden_size), jnp.bfloat16)
-        return pool.submit(jax.jit(function).lower(layer, x, x).compile, COMPILER_OPTIONS)
+        return compiler.start(function, layer, x, x, options=COMPILER_OPTIONS)
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
+    with Compiler() as compiler:
         programs = {
             tokens: [compiled(f, tokens) for f in (both_passes, dense_passes)] for tokens in LENGTHS
         }
+    announce("a DeepSeek-V3.2 layer, both passes")
     for tokens, pair in programs.items():
         arguments = layer, *(normal(seed, (1, tokens, CONFIG.hidden_size)) for seed in range(2))
         sparse, dense = (program.result() for program in pair)

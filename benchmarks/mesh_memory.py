@@ -3,14 +3,12 @@
 Needs JAX's CUDA plugin, but no GPU.
 """
 
-import pathlib
 import re
 
 import jax
 import jax.numpy as jnp
-from common import report, temporary_gigabytes
+from common import absent_h100s, report, temporary_gigabytes
 from flax import nnx
-from jax.experimental import topologies
 from published_layer import CONFIG, both_passes, new_layer
 
 from jaxdsa import ContextParallel
@@ -19,11 +17,7 @@ TOKENS_EACH = 16_384
 
 
 def compile_layer(devices, exchange):
-    target = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=target, topology=f"{devices // 8}x1x8"
-    )
-    mesh = topologies.make_mesh(topology, (devices,), ("cp",))
+    mesh = absent_h100s(devices)
 
     def array(shape, *spec):
         return jax.ShapeDtypeStruct(

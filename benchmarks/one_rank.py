@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import (
+    Compiler,
     announce,
     check,
     milliseconds,
     normal,
     random_indices,
     report,
+    report_kernels,
     temporary_gigabytes,
 )
 from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
@@ -25,9 +27,12 @@ import jaxdsa
 from jaxdsa import ContextParallel, reference
 from jaxdsa._src.parallel import context
 
-RANKS, TOKENS = 8, 131_072
+RANK, RANKS, TOKENS = 3, 8, 131_072
 SHARD, OPTIONS = TOKENS // RANKS, {"scale": 576**-0.5, "value_dim": 512}
 DOCUMENTS = 61_003, 517, 29_950, 4100, 17_777, 90, 9001, 8500
+EXCHANGES = "all_gather", "ring", "streaming"
+LAYER_CASES = [("zigzag", exchange, [TOKENS]) for exchange in EXCHANGES]
+LAYER_CASES += [(layout, "ring", DOCUMENTS) for layout in ("zigzag", "zigzag_per_document")]
 
 
 def all_shards(shard, rank):
@@ -55,34 +60,32 @@ def attention_passes(function, query, kv, indices, d_out):
     return out, *pull_back(d_out)
 
 
-def time_exchanges(rank=3):
-    rows = jaxdsa.to_layout(np.arange(TOKENS)[None], RANKS, shard=rank)[0]
-    query, kv, d_out = (
-        normal(0, (1, SHARD, 128, 576)),
-        normal(1, (1, SHARD, 576)),
-        normal(2, (1, SHARD, 128, 512)),
-    )
-    indices, few = random_indices(rows + 1, 2048, ascending=True), np.s_[:, ::1024]
-    whole = jaxdsa.from_layout(all_shards(kv, rank), RANKS)
+def attention_inputs():
+    query, kv = normal(0, (1, SHARD, 128, 576)), normal(1, (1, SHARD, 576))
+    return query, kv, normal(2, (1, SHARD, 128, 512))
+
+
+def compile_attention(compiler, exchange):
+    ours = functools.partial(jaxdsa.sparse_mla, cp=ContextParallel("cp", exchange=exchange))
+    query, kv, d_out = jax.eval_shape(attention_inputs)
+    indices = jax.ShapeDtypeStruct((1, SHARD, 2048), jnp.int32)
+    with as_rank(jnp.int32(RANK)):
+        return compiler.start(functools.partial(attention_passes, ours), query, kv, indices, d_out)
+
+
+def time_attention(programs):
+    rows = jaxdsa.to_layout(np.arange(TOKENS)[None], RANKS, shard=RANK)[0]
+    query, kv, d_out = attention_inputs()
+    indices, few = jnp.asarray(random_indices(rows + 1, 2048, ascending=True)), np.s_[:, ::1024]
+    whole = jaxdsa.from_layout(all_shards(kv, RANK), RANKS)
     want = jax.jit(attention_passes, static_argnums=0)(
         reference.sparse_mla, query[few], whole, indices[few], d_out[few]
     )
-    baseline = None
-    for exchange in "all_gather", "ring", "streaming":
-        ours = functools.partial(jaxdsa.sparse_mla, cp=ContextParallel("cp", exchange=exchange))
-        with as_rank(jnp.int32(rank)):
-            run = (
-                jax.jit(functools.partial(attention_passes, ours))
-                .lower(query, kv, indices, d_out)
-                .compile()
-            )
+    for exchange, program in programs.items():
+        run = program.result()
         check([x[few] for x in run(query, kv, indices, d_out)[:2]], want[:2])
         time = milliseconds(run, query, kv, indices, d_out)
-        baseline = baseline or time
-        report(
-            f"sparse_mla, {exchange}",
-            f"{time:8.1f} ms, {time / baseline:.3f} x, {temporary_gigabytes(run):.1f} GB",
-        )
+        report(f"sparse_mla, {exchange}", f"{time:8.1f} ms, {temporary_gigabytes(run):.1f} GB")
 
 
 @jax.jit
@@ -90,40 +93,56 @@ def all_finite(tree):
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def time_ranks(layout, rows):
-    layer = jax.jit(lambda: new_layer(cp=ContextParallel("cp", layout=layout)))()
-    x, d_y = (normal(seed, (1, SHARD, CONFIG.hidden_size)) for seed in range(2))
+def packing(layout, lengths):
+    options = {"num_shards": RANKS, "layout": layout}
+    _, ids, offsets = jaxdsa.pack_documents(map(np.ones, lengths), TOKENS, capacity=8, **options)
+    return jaxdsa.to_layout(ids, document_offsets=offsets, **options), offsets
 
-    @jax.jit(compiler_options=COMPILER_OPTIONS)
-    def run(layer, x, d_y, rank, stored_ids, offsets):
+
+def layer_inputs():
+    weights = jax.tree.leaves(jax.jit(new_layer)())
+    return weights, *(normal(seed, (1, SHARD, CONFIG.hidden_size)) for seed in range(2))
+
+
+def compile_layer(compiler, layout, exchange):
+    cp = ContextParallel("cp", layout=layout, exchange=exchange)
+    structure = jax.tree.structure(jax.eval_shape(lambda: new_layer(cp=cp)))
+
+    def run(weights, x, d_y, rank, stored_ids, offsets):
         # Without the inner `jit`, whose cached traces could not hold the stand-ins' traced values.
         uncached = mock.patch.object(context, "_run_locally", context._run_locally.__wrapped__)
         with as_rank(rank, stored_ids), uncached:
             mine = jax.lax.dynamic_slice_in_dim(stored_ids, rank * SHARD, SHARD, axis=1)
+            layer = jax.tree.unflatten(structure, weights)
             return both_passes(layer, x, d_y, segment_ids=mine, document_offsets=offsets)
 
-    for name, lengths in rows.items():
-        packing = {"num_shards": RANKS, "layout": layout}
-        _, ids, offsets = jaxdsa.pack_documents(
-            map(np.ones, lengths), TOKENS, capacity=8, **packing
-        )
-        stored = jnp.asarray(jaxdsa.to_layout(ids, document_offsets=offsets, **packing))
-        if not all_finite(run(layer, x, d_y, 0, stored, offsets)):
+    arguments = *jax.eval_shape(layer_inputs), 0, *packing(layout, [TOKENS])
+    return compiler.start(run, *arguments, options=COMPILER_OPTIONS)
+
+
+def time_layers(programs):
+    inputs = layer_inputs()
+    for layout, exchange, lengths in LAYER_CASES:
+        run, row = programs[layout, exchange].result(), jax.device_put(packing(layout, lengths))
+        if not all_finite(run(*inputs, 0, *row)):
             raise SystemExit("The layer's results are not finite.")
-        times = np.array(
-            [
-                milliseconds(run, layer, x, d_y, rank, stored, offsets, samples=3)
-                for rank in range(RANKS)
-            ]
-        )
+        times = np.array([milliseconds(run, *inputs, x, *row, samples=1) for x in range(RANKS)])
         report(
-            f"layer, {layout}, {name}",
+            f"layer, {layout}, {exchange}, {len(lengths)} documents",
             f"{times.mean():8.1f} ms; busiest {times.max() / times.mean():.3f} x; {times.round()}",
         )
+        if (exchange, lengths) == ("ring", [TOKENS]):
+            report_kernels(run, *inputs, RANK, *row)
+
+
+def main():
+    with Compiler() as compiler:
+        attentions = {exchange: compile_attention(compiler, exchange) for exchange in EXCHANGES}
+        layers = {key: compile_layer(compiler, *key) for key in {x[:2] for x in LAYER_CASES}}
+    announce("one rank of eight, both passes")
+    time_attention(attentions)
+    time_layers(layers)
 
 
 if __name__ == "__main__":
-    announce("one rank of eight, both passes")
-    time_exchanges()
-    time_ranks("zigzag", {"one document": [TOKENS], "packed": DOCUMENTS})
-    time_ranks("zigzag_per_document", {"packed": DOCUMENTS})
+    main()

@@ -7,8 +7,8 @@ from flax import nnx
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 
 CONFIG = DeepSeekSparseAttentionConfig.deepseek_v32()
-# Every product goes to cuBLAS: tuning XLA's own for each shape takes minutes.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# Every product goes to cuBLAS's first choice. Tuning takes minutes, and memory of its own.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def new_layer(**options):

@@ -7,7 +7,7 @@ import multiprocessing
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import announce, check, milliseconds, normal, report, report_kernels
+from common import Compiler, announce, check, milliseconds, normal, report, report_kernels
 from flax import nnx
 from published_layer import COMPILER_OPTIONS, both_passes
 
@@ -51,12 +51,7 @@ def stack_gradients(layers, x):
 def peak_gibibytes(depth, saves):
     layers = random_weights(new_layer(KINDS["ratio 4"], saves), depth)
     x = normal(0, (1, TOKENS, HIDDEN))
-    # Tuning would allocate too.
-    run = (
-        jax.jit(stack_gradients)
-        .lower(layers, x)
-        .compile(COMPILER_OPTIONS | {"xla_gpu_autotune_level": 0})
-    )
+    run = jax.jit(stack_gradients).lower(layers, x).compile(COMPILER_OPTIONS)
     if not np.isfinite(run(layers, x)[0]):
         raise SystemExit("The objective is not finite.")
     return jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**30
@@ -69,7 +64,7 @@ def report_peaks():
         for depth in 4, 8:
             with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
                 peaks[saves, depth] = pool.submit(peak_gibibytes, depth, saves).result()
-    announce("a V4-Flash layer")
+    announce("a stack of V4-Flash layers")
     for saves in True, False:
         few, many = peaks[saves, 4], peaks[saves, 8]
         report(
@@ -87,8 +82,7 @@ def relative_errors(got, want):
     return f"input {d_x:.2e}, worst parameter {max(d_layer):.2e}"
 
 
-def main():
-    report_peaks()
+def report_times():
     layers = {
         (kind, saves): new_layer(number, saves)
         for kind, number in KINDS.items()
@@ -98,9 +92,9 @@ def main():
 
     def compiled(layer, tokens):
         x = jax.ShapeDtypeStruct((1, tokens, HIDDEN), jnp.bfloat16)
-        return pool.submit(jax.jit(both_passes).lower(layer, x, x).compile, COMPILER_OPTIONS)
+        return compiler.start(both_passes, layer, x, x, options=COMPILER_OPTIONS)
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
+    with Compiler() as compiler:
         programs = {key: compiled(layer, TOKENS) for key, layer in layers.items()}
         short = {
             saves: compiled(layers["ratio 4", saves], CHECKED_TOKENS) for saves in (True, False)
@@ -108,6 +102,7 @@ def main():
         with jax.default_matmul_precision("highest"):
             in_float32 = compiled(exact, CHECKED_TOKENS)
 
+    announce("a V4-Flash layer")
     # So few tokens select every row that they see, whatever the rounding of the scores.
     tokens = [normal(seed, (1, TOKENS, HIDDEN)) for seed in range(2)]
     first = [x[:, :CHECKED_TOKENS] for x in tokens]
@@ -126,11 +121,12 @@ def main():
         check(*((y, d_x) for y, (_, d_x) in (on(), off())))
         # In turns, so that a drifting clock favours neither.
         times = np.median(
-            [[milliseconds(run, samples=3) for run in (on, off)] for _ in range(3)], axis=0
+            [[milliseconds(run, samples=1) for run in (on, off)] for _ in range(3)], axis=0
         )
         report(f"{kind}: both passes, saving on, off", "{:8.2f} ms {:8.2f} ms".format(*times))
         report_kernels(on.func, *on.args)
 
 
 if __name__ == "__main__":
-    main()
+    report_peaks()
+    report_times()

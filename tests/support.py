@@ -1,6 +1,7 @@
 """Inputs, comparisons and meshes that many tests share."""
 
 import functools
+import operator
 import pathlib
 from typing import Any, NamedTuple
 
@@ -72,6 +73,15 @@ def assert_close(got, want, tolerance):
             err_msg=jax.tree_util.keystr(name),
             strict=True,
         )
+
+
+def assert_same_bits(function, *arguments, runs=25):
+    arguments = jax.device_put(arguments)
+    first = jax.device_get(function(*arguments))
+    chex.assert_tree_all_finite(first)
+    for _ in range(runs - 1):
+        chex.assert_trees_all_equal(jax.device_get(function(*arguments)), first)
+    return first
 
 
 def with_gradients(function):
@@ -203,7 +213,7 @@ def ranks_are_mapped():
     return jax.default_backend() == "gpu"
 
 
-def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False):
+def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False, call=operator.call):
     """`function(*token_arrays, cp=, document_offsets=)` under `cp`, from and to original order.
 
     The ranks are CPU devices, or on a GPU a `vmap` axis. The results are token arrays, but for the
@@ -223,10 +233,10 @@ def on_ranks(function, cp, ranks, offsets, *arrays, ends_with_gradients=False):
 
     stored = jaxdsa.to_layout(arrays, **layout)
     if ranks_are_mapped():
-        tokens, gradients = jax.jit(as_vmap_axis)(*stored)
+        tokens, gradients = call(jax.jit(as_vmap_axis), *stored)
     else:
         with jax.set_mesh(cpu_mesh(**{cp.axis_name: ranks})):
-            tokens, gradients = jax.jit(run)(*stored)
+            tokens, gradients = call(jax.jit(run), *stored)
     tokens = jaxdsa.from_layout(jax.device_get(tokens), **layout)
     return (*tokens, gradients) if ends_with_gradients else tokens
 

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 _MAX_BLOCKS, _WARPGROUPS = 32, 2
 
 
-def gather_rows(source, ids, target, hint=None):
+def gather_rows(source, ids, target, passing=False):
     target[...] = jnp.where(ids[:, None] >= 0, source[...][ids], 0)
 
 
@@ -55,6 +55,10 @@ def read_row_sums(sums, stored):
 
 def send_image(source, target):
     plgpu.copy_smem_to_gmem(source, target)
+
+
+def prefetch(source):
+    """The interpreter has no cache."""
 
 
 def fetch_image(source, target, barriers, number):

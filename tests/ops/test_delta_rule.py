@@ -129,15 +129,15 @@ def test_a_new_packing_compiles_nothing(path):
 
     @functools.partial(jax.jit, static_argnames="module")
     @chex.assert_max_traces(2)
-    def run(ids, module=jaxdsa, **options):
+    def run(inputs, ids, module=jaxdsa):
         options = {"implementation": path.implementation} if module is jaxdsa else {}
         return module.gated_delta_rule(**inputs, normalize_qk=True, segment_ids=ids, **options)
 
     for documents in range(1, 21):
         ids = jax.device_put(np.arange(256, dtype=np.int32)[None] * documents // 256 + 1)
         with jax.transfer_guard_device_to_host("disallow"):
-            got = run(ids)
-        assert_close(got, run(ids, reference), path.tolerance)
+            got = run(inputs, ids)
+        assert_close(got, run(inputs, ids, reference), path.tolerance)
 
 
 @both_kinds

@@ -44,13 +44,11 @@ def accumulate_index_gradients(
     d_scores: jax.Array,
     sizes: jax.Array,
     first_token: jax.Array,
-    d_query: Ref,
     d_key: Sink,
-    d_weights: Ref,
     *,
     num_tokens: int,
-) -> None:
-    """Writes the float32 gradients of `num_tokens` queries and weights, and updates the keys'.
+) -> tuple[jax.Array, jax.Array]:
+    """Gives the float32 gradients of `num_tokens` queries and weights, and updates the keys'.
 
     `weights` [N, G] come divided by `sizes` [N], so that their products with `d_scores`
     [N, tiles, 64] are near 1: a mean over many tokens makes those too small for float16.
@@ -65,8 +63,8 @@ def accumulate_index_gradients(
         d_scores: Ref,
         sizes: Ref,
         first: Ref,
-        d_query: Ref,
         d_key: Sink,
+        d_query: Ref,
         d_weights: Ref,
         *scratch: Ref,
     ) -> None:
@@ -107,11 +105,14 @@ def accumulate_index_gradients(
             start = full((TILE, dim), 0, MATRIX), full((TILE,), 0, PER_ROW), walk.load(1, layout)
             query_sum, weight_sum, _ = lax.fori_loop(0, walk.steps, step, start)
             ptx.wait_for_gathers()
-            store_small(d_query.at[mine], query_sum * size)
-            store_small(d_weights.at[mine], weight_sum)
+            store_small(d_query.at[local, mine[1]], query_sum * size)
+            store_small(d_weights.at[local, mine[1]], weight_sum)
 
-    plgpu.kernel(
+    return plgpu.kernel(
         indexer_loss_gradients,
+        out_type=tuple(
+            jax.ShapeDtypeStruct((num_tokens, *x.shape[1:]), jnp.float32) for x in (query, weights)
+        ),
         scratch_types=_Shared(
             query=operand_buffer((TILE, dim), query.dtype),
             keys=operand_buffer((2, TILE, dim), query.dtype),
@@ -123,15 +124,4 @@ def accumulate_index_gradients(
         num_threads=1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(
-        query,
-        key,
-        selection,
-        weights,
-        d_scores,
-        sizes,
-        first_token.reshape(1),
-        d_query,
-        d_key,
-        d_weights,
-    )
+    )(query, key, selection, weights, d_scores, sizes, first_token.reshape(1), d_key)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdsa._src.kernels.index_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.launch import fold_and_pad, launches_kernels, round_up, unfold
@@ -15,7 +14,7 @@ from jaxdsa._src.kernels.row_sums import Sink, sum_into_rows
 from jaxdsa._src.kernels.selection import tile_selection
 from jaxdsa._src.kernels.slot_reduction import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.tiles import LOG2_E, LOWEST, TILE, across_columns
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Selection, fold_batch
 
 _UPDATE_BYTES = 600_000_000  # What may wait at a time to be summed in order.
 _NEGLIGIBLE = 1e-30
@@ -78,19 +77,17 @@ def index_gradients(
         d_scores.reshape(tiled.ids.shape),
         jnp.where(is_felt, sizes / unit, 1),
     )
-    d_query, d_weights = (
-        jax.new_ref(lax.empty(x.shape, jnp.float32)) for x in (all_query, all_weights)
-    )
 
-    def launch(number: jax.Array, d_key: Sink) -> None:
+    def launch(number: jax.Array, d_key: Sink) -> tuple[jax.Array, jax.Array]:
         inputs = all_query, all_keys, tiled, *per_token, number * at_once
-        accumulate_index_gradients(*inputs, d_query, d_key, d_weights, num_tokens=at_once)
+        return accumulate_index_gradients(*inputs, d_key, num_tokens=at_once)
 
-    d_key = sum_into_rows(all_keys, launch, -(-tokens // at_once), at_once * tiles, repeatable)
+    d_key, own = sum_into_rows(all_keys, launch, -(-tokens // at_once), at_once * tiles, repeatable)
+    d_query, d_weights = map(fold_batch, own)
     return (
-        unfold(jax.freeze(d_query), query.shape) * unit,
+        unfold(d_query, query.shape) * unit,
         unfold(d_key, key.shape) * unit,
-        unfold(jax.freeze(d_weights), weights.shape),
+        unfold(d_weights, weights.shape),
     )
 
 

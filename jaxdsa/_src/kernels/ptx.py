@@ -16,13 +16,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jaxdsa._src.kernels import tune
 from jaxdsa._src.kernels.compat import READ_ONLY, Ref
 from jaxdsa._src.kernels.tiles import MATRIX, PER_ROW, SWIZZLED, TILE
 
 RUN = 2048  # A warpgroup holds this many values in order, 16 neighbours to a thread.
 IN_ORDER = plgpu.Layout.WG_STRIDED((RUN,), vec_size=RUN // 128)
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+# Data that is read once or twice must not push the keys, or their gradients, out of L2.
+_PASSING = ".reg .b64 passing; createpolicy.fractional.L2::evict_first.b64 passing, 1.0;"
 _ONE_THREAD = """.reg .b32 thread; .reg .pred one;
     mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
 
@@ -37,14 +38,14 @@ def gather_layout(rows: int) -> Any:
     )
 
 
-def gather_rows(source: Ref, ids: jax.Array, target: Ref, hint: str = "") -> None:
+def gather_rows(source: Ref, ids: jax.Array, target: Ref, passing: bool = False) -> None:
     """Starts `target[r] = source[ids[r]]`; a negative id reads nothing and writes zeros.
 
-    `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer.
+    `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer. L2 drops
+    `passing` rows first.
     """
     rows, width = target.shape
-    policy, modifier, operand = _cache_hint(hint)
-    modifier += tune.get("pre", "")
+    policy, modifier, operand = (_PASSING, ".L2::cache_hint", ", passing") if passing else [""] * 3
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, gather_layout(rows), plgpu.RefType(SWIZZLED)))
     def start(_: Any, source: Any, ids: Any, target: Any) -> None:
@@ -146,12 +147,12 @@ def add_to_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array)
     A lane holds channels in pairs and adds two pairs at once: within each 16 channels, channel
     8a + 2b + c lands at 4b + 2a + c.
     """
-    _to_rows("red.global.add{}.v4.f32", sums, ids, first_column, update, tune.get("red", ""))
+    _to_rows("red.global.add.v4.f32", sums, ids, first_column, update)
 
 
 def store_rows(target: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
-    """The same with stores of 16 bits: within each 32 channels, 8a + 2b + c lands at 8b + 2a + c."""
-    _to_rows("st.global{}.v4.b32", target, ids, first_column, update, tune.get("st", ""))
+    """The same with stores of 16 bits. Within 32 channels, 8a + 2b + c lands at 8b + 2a + c."""
+    _to_rows("st.global.v4.b32", target, ids, first_column, update)
 
 
 def read_row_sums(sums: jax.Array, stored: bool) -> jax.Array:
@@ -166,14 +167,12 @@ def read_row_sums(sums: jax.Array, stored: bool) -> jax.Array:
 
 
 def _to_rows(
-    instruction: str, target: Ref, ids: jax.Array, first_column: Any, update: jax.Array, hint: str
+    instruction: str, target: Ref, ids: jax.Array, first_column: Any, update: jax.Array
 ) -> None:
     """Four lanes hold a row. They swap half of it with the four that hold the next, so that eight
     lanes write a whole 128-byte line.
     """
     size = update.dtype.itemsize
-    policy, modifier, operand = _cache_hint(hint)
-    instruction = instruction.format(modifier)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX))
     def write(_: Any, target: Any, ids: Any, update: Any) -> None:
@@ -181,7 +180,7 @@ def _to_rows(
         row_bytes = size * _strides(target)[0]
         for half, row_id in enumerate(_scalars(ids)):
             text = f""".reg .b32 lane, bit, other, even_id, odd_id; .reg .b64 even_row, odd_row;
-                .reg .pred odd, even_ok, odd_ok; .reg .b32 swapped, x<4>, y<4>; {policy}
+                .reg .pred odd, even_ok, odd_ok; .reg .b32 swapped, x<4>, y<4>;
                 mov.u32 lane, %laneid; and.b32 bit, lane, 4; setp.ne.u32 odd, bit, 0;
                 shfl.sync.bfly.b32 other, $1, 4, 31, -1;
                 selp.b32 even_id, other, $1, odd; selp.b32 odd_id, $1, other, odd;
@@ -197,8 +196,8 @@ def _to_rows(
                         shfl.sync.bfly.b32 swapped, swapped, 4, 31, -1;
                         selp.b32 x{i}, swapped, {low}, odd; selp.b32 y{i}, {high}, swapped, odd;"""
                 text += f"""
-                    @even_ok {instruction} [even_row+{line * 128}], {{x0, x1, x2, x3}}{operand};
-                    @odd_ok {instruction} [odd_row+{line * 128}], {{y0, y1, y2, y3}}{operand};"""
+                    @even_ok {instruction} [even_row+{line * 128}], {{x0, x1, x2, x3}};
+                    @odd_ok {instruction} [odd_row+{line * 128}], {{y0, y1, y2, y3}};"""
             _asm(text, "l,r" + ",r" * len(row), [_address(target), row_id, *row])
 
     write(target.at[:, pl.ds(first_column, update.shape[1])], ids, update)
@@ -209,13 +208,13 @@ def send_image(source: Ref, target: Ref) -> None:
 
     The rows stay swizzled, and L2 drops them first.
     """
-    policy, modifier, operand = _cache_hint(tune.get("send", "first"))
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def send(_: Any, source_ref: Any, target: Any) -> None:
         _asm(
-            f"""{_ONE_THREAD} {policy} @one cp.async.bulk.global.shared::cta.bulk_group{modifier}
-            [$0], [$1], {128 * source.shape[0]}{operand}; cp.async.bulk.commit_group;""",
+            f"""{_ONE_THREAD} {_PASSING}
+            @one cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint
+            [$0], [$1], {128 * source.shape[0]}, passing; cp.async.bulk.commit_group;""",
             "l,r",
             [_address(target), _address(source_ref)],
         )
@@ -223,17 +222,28 @@ def send_image(source: Ref, target: Ref) -> None:
     send(source, target)
 
 
+def prefetch(source: Ref) -> None:
+    """Starts to bring contiguous rows into L2, which drops them first."""
+    size = source.shape[0] * source.shape[1] * source.dtype.itemsize
+    text = f"cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], {size}, passing;"
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
+    def start(_: Any, ref: Any) -> None:
+        _asm(f"{_ONE_THREAD} {_PASSING} @one {text}", "l", [_address(ref)])
+
+    start(source)
+
+
 def fetch_image(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> None:
     """Starts a copy that the barrier's next `signal_landing` covers."""
-    policy, modifier, operand = _cache_hint(tune.get("fetch", "first"))
     size = 128 * source.shape[0]
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def fetch(_: Any, *refs: Any) -> None:
         _asm(
-            f"""{_ONE_THREAD} {policy} @one mbarrier.expect_tx.shared.b64 [$2], {size};
-            @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}
-            [$1], [$0], {size}, [$2]{operand};""",
+            f"""{_ONE_THREAD} {_PASSING} @one mbarrier.expect_tx.shared.b64 [$2], {size};
+            @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
+            [$1], [$0], {size}, [$2], passing;""",
             "l,r,r",
             [_address(ref) for ref in refs],
         )
@@ -327,16 +337,6 @@ def store_at(target: Ref, places: jax.Array, values: jax.Array) -> None:
             )
 
     store(target, places, values)
-
-
-def _cache_hint(hint: str) -> tuple[str, str, str]:
-    if not hint:
-        return "", "", ""
-    return (
-        f".reg .b64 policy; createpolicy.fractional.L2::evict_{hint}.b64 policy, 1.0;",
-        ".L2::cache_hint",
-        ", policy",
-    )
 
 
 def _asm(text: str, constraints: str, operands: list[Any], returns: str = "!llvm.void") -> Any:

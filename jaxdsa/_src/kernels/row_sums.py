@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.tiles import (
@@ -46,26 +46,29 @@ class Sink(NamedTuple):
 
 def sum_into_rows(
     like: jax.Array,
-    launch: Callable[[jax.Array, Sink], None],
+    launch: Callable[[jax.Array, Sink], Any],
     launches: int,
     tiles: int,
     repeatable: bool,
-) -> jax.Array:
-    """The float32 sums, in the shape of `like`. Each `launch(number, sink)` puts up to `tiles`."""
+) -> tuple[jax.Array, Any]:
+    """The float32 sums, in the shape of `like`, and the stacked results of `launch(number, sink)`.
+
+    Each launch puts up to `tiles` tiles.
+    """
     rows, width = like.shape
     sums = jax.new_ref(ptx.new_row_sums(rows, width))
 
-    def run(number: jax.Array, _: None) -> None:
+    def run(number: jax.Array) -> Any:
         if not repeatable:
-            launch(number, Sink(sums))
-            return
+            return launch(number, Sink(sums))
         updates = jax.new_ref(lax.empty((tiles, TILE, width), like.dtype))
         owners = jax.new_ref(jnp.full((tiles, TILE), -1, jnp.int32))
-        launch(number, Sink(updates, owners))
+        results = launch(number, Sink(updates, owners))
         _add_in_order(jax.freeze(updates).reshape(-1, width), jax.freeze(owners), sums, rows)
+        return results
 
-    lax.fori_loop(0, launches, run, None)
-    return ptx.read_row_sums(jax.freeze(sums), stored=repeatable)
+    results = lax.map(run, jnp.arange(launches))
+    return ptx.read_row_sums(jax.freeze(sums), stored=repeatable), results
 
 
 def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: int) -> None:
@@ -73,10 +76,7 @@ def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: in
     keys = jnp.where(owners < 0, jnp.iinfo(jnp.int32).max, owners).ravel()
     keys, order = lax.sort((keys, jnp.arange(owners.size)), num_keys=1, is_stable=True)
     order = jnp.where(keys < num_rows, order, -1).reshape(owners.shape)
-    groups, width = (
-        pl.cdiv(num_rows, TILE),
-        tune.get("sumwidth", 0) or slice_width(updates.shape[1]),
-    )
+    groups, width = pl.cdiv(num_rows, TILE), slice_width(updates.shape[1])
     edges = jnp.searchsorted(keys, jnp.arange(groups + 1) * TILE, method="scan_unrolled")
     first, stop = edges[:-1] // TILE, pl.cdiv(edges[1:], TILE)
     span = jnp.stack([first, jnp.where(edges[1:] > edges[:-1], stop - first, 0)], axis=1)

@@ -78,7 +78,7 @@ def backward(
 
     wave = max(1, MULTIPROCESSORS * TILE // heads)
     slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
-    waves = max(1, _WEIGHTS_BYTES // (slot_bytes * steps * TILE * wave))
+    waves = max(1, _WEIGHTS_BYTES * (1 + 2 * repeatable) // (slot_bytes * steps * TILE * wave))
     tokens_at_once = min(waves * wave, len(query))
     d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
 
@@ -90,7 +90,7 @@ def backward(
         accumulate_gradients(*inputs, weights, first, d_query, d_kv)
 
     chunks, tiles = -(-len(query) // tokens_at_once), tokens_at_once * head_groups(heads) * steps
-    d_kv = sum_into_rows(kv, run_chunk, chunks, tiles, repeatable)
+    d_kv, _ = sum_into_rows(kv, run_chunk, chunks, tiles, repeatable)
     return unfold(jax.freeze(d_query), query_shape), unfold(d_kv, kv_shape)
 
 

@@ -9,11 +9,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
-from jaxdsa._src.kernels.stages import STAGES, Stages, blocks_for, stage_of, take_turns
+from jaxdsa._src.kernels.stages import STAGES, Stages, Turn, blocks_for, stage_of, take_turns
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
@@ -62,8 +62,7 @@ def attend(
     H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64.
     """
     tokens, heads, dim = query.shape
-    groups = heads // TILE
-    blocks = blocks_for(tokens * groups)
+    blocks = blocks_for(tokens, heads)
 
     def sparse_attention_forward(
         query: Ref,
@@ -79,24 +78,22 @@ def attend(
         stages = shared.stages
         ptx.start_landings(stages.landed)
 
-        def for_each_token(serve: Any) -> None:
-            def turn(item: jax.Array, place: jax.Array) -> jax.Array:
-                # One token's groups of heads run side by side, and so share their keys in L2.
-                token, group = lax.div(item, groups), pl.ds(lax.rem(item, groups) * TILE, TILE)
-                walk = TileWalk.of(selection, token).with_a_step()
-                serve(token, group, walk, place)
+        def for_each_turn(serve: Any) -> None:
+            def step(turn: Turn, following: Turn, place: jax.Array) -> jax.Array:
+                walk = TileWalk.of(selection, turn.token).with_a_step()
+                serve(turn, following, walk, place)
                 return place + 1 + walk.steps
 
-            take_turns(tokens * groups, blocks, turn)
+            take_turns(0, tokens, heads, blocks, step)
 
         @pl.when(warpgroup == _FEEDER)
         def _() -> None:
             plgpu.set_max_registers(24, action="decrease")
 
-            @for_each_token
-            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                stages.feed_heads(place, query.at[token, group])
-                stages.feed_keys(place + 1, kv, walk)
+            @for_each_turn
+            def _(turn: Turn, following: Turn, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place, turn.of(query))
+                stages.feed_keys(place + 1, kv, walk, [following.of(query)])
 
             stages.finish_feeding()
 
@@ -105,22 +102,22 @@ def attend(
             plgpu.set_max_registers(168, action="increase")
             stages.release_all()
 
-            @for_each_token
-            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                sink = sinks.at[lax.div(token, tokens // sinks.shape[0]), group]
-                _score(sink, lse.at[token, group], walk.steps, place, shared, scale, dim)
+            @for_each_turn
+            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+                sink = sinks.at[lax.div(turn.token, tokens // sinks.shape[0]), turn.heads]
+                _score(sink, turn.of(lse), walk.steps, place, shared, scale, dim)
 
             plgpu.barrier_wait(shared.normalized)
 
-        @pl.when(warpgroup < _SCORER)
+        @pl.when(warpgroup < _SUMMERS)
         def _() -> None:
             plgpu.set_max_registers(160, action="increase")
             plgpu.barrier_arrive(shared.normalized)
 
-            @for_each_token
-            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                turn = rotation and rotation.of_token(token)
-                _sum(out.at[token, group], turn, walk.steps, place + 1, shared, warpgroup)
+            @for_each_turn
+            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+                own = rotation and rotation.of_token(turn.token)
+                _sum(turn.of(out), own, walk.steps, place + 1, shared, warpgroup)
 
     return plgpu.kernel(
         sparse_attention_forward,
@@ -181,16 +178,13 @@ def _score(
 
         def multiply(scores: Ref) -> None:
             for part in stages.parts:
-                if part == stages.parts[-1] and tune.get("early", 0):
-                    pl.when(place > first)(lambda: let_sum(place - 1))
                 if part > 0:
                     stages.wait(place, part)
                 plgpu.wgmma(scores, query[part], transposed(stages.part(place, part)))
                 if has_rest and part == stages.part_with_rest:
                     plgpu.wgmma(scores, shared.query_rest, transposed(rest))
             # The previous tile is summed during this one's softmax, not during its products.
-            if not tune.get("early", 0):
-                pl.when(place > first)(lambda: let_sum(place - 1))
+            pl.when(place > first)(lambda: let_sum(place - 1))
 
         stages.wait(place, 0)
         scores = pl.run_state(multiply)(plgpu.ACC.init(stages.bias_of(place)))

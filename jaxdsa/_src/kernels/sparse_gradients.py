@@ -30,6 +30,9 @@ from jaxdsa._src.kernels.tiles import (
 _STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
 
 
+LAND = tune.get("land", 1)
+
+
 class _Shared(NamedTuple):
     query: Ref  # [head, channel]
     d_out: Ref
@@ -37,7 +40,8 @@ class _Shared(NamedTuple):
     weights: Ref  # [stage, probabilities or logit gradients, head, key]
     inputs_in: Ref
     turned: Ref
-    weights_in: Ref
+    landed: Ref  # The stages of the weights, then those of the keys.
+    keys_free: Ref
     weights_free: Ref
 
 
@@ -78,10 +82,8 @@ def accumulate_gradients(
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
-        ptx.start_landings(shared.weights_in)
-        if d_kv.rows is None and not tune.get(
-            "tokenmajor", 0
-        ):  # One slice after the other, so that more of its rows stay in L2.
+        ptx.start_landings(shared.landed)
+        if d_kv.rows is None:  # One slice after the other, so that more of its rows stay in L2.
             part, local, group = block_coordinates(slices, weights.shape[0], groups)
         else:  # The slices side by side, so that they share the weights there.
             local, group, part = block_coordinates(weights.shape[0], groups, slices)
@@ -135,7 +137,8 @@ def accumulate_gradients(
             weights=operand_buffer((_STAGES, 2, block_heads, TILE), query.dtype),
             inputs_in=plgpu.Barrier(num_arrivals=2),
             turned=plgpu.Barrier(),
-            weights_in=ptx.landings(_STAGES),
+            landed=ptx.landings(2 * _STAGES),
+            keys_free=plgpu.Barrier(),
             weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
         grid=(slices * len(weights) * groups,),
@@ -154,14 +157,36 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
         return shared.keys.at[pl.ds(lax.rem(index, _STAGES) * TILE, TILE)]
 
     def gather(index: Any, ids: jax.Array) -> None:
-        ptx.gather_rows(kv, walk.only_real(index, ids), keys(index), tune.get("gkeys", ""))
+        if not LAND:
+            return ptx.gather_rows(kv, walk.only_real(index, ids), keys(index))
 
-    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        @pl.when(index < walk.steps)
+        def _() -> None:
+            ptx.gather_rows(kv, ids, keys(index))
+            ptx.signal_landing(shared.landed, _STAGES + lax.rem(index, _STAGES))
+
+    def step(index: jax.Array, total: jax.Array) -> jax.Array:
+        stage, laps, ids = lax.rem(index, _STAGES), lax.div(index, _STAGES), load_ids(index + 2)
+        for number in _STAGES + stage, stage:
+            ptx.wait_for_landing(shared.landed, number, laps)
+        # A literal index cannot be lowered inside `run_state`.
+        gradients = shared.weights.at[stage, stage * 0 + 1]
+        total = sum_of_products([(gradients, keys(index))], plus=total)
+        plgpu.barrier_arrive(shared.weights_free.at[stage])
+        # For every warp. Unlike `commit_smem`, this does not wait for the gather under way.
+        plgpu.barrier_arrive(shared.keys_free)
+        plgpu.barrier_wait(shared.keys_free)
+        gather(index + 2, ids)
+        return total
+
+    def old_step(
+        index: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         total, ids = carry
         stage = lax.rem(index, _STAGES)
         ptx.wait_for_gathers(pending=1)
         plgpu.commit_smem()
-        ptx.wait_for_landing(shared.weights_in, stage, lax.div(index, _STAGES))
+        ptx.wait_for_landing(shared.landed, stage, lax.div(index, _STAGES))
         # A literal index cannot be lowered inside `run_state`.
         gradients = shared.weights.at[stage, stage * 0 + 1]
         total = sum_of_products([(gradients, keys(index))], plus=total)
@@ -170,13 +195,18 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
         gather(index + 2, ids)
         return total, load_ids(index + 3)
 
-    first, second, third = (load_ids(index) for index in range(3))
-    gather(0, first)
-    ptx.wait_for_gathers(pending=1)
-    gather(1, second)
-    total, _ = lax.fori_loop(0, walk.steps, step, (full(d_query.shape, 0, MATRIX), third))
-    ptx.wait_for_gathers()
-    plgpu.commit_smem()
+    if LAND:
+        for index, ids in enumerate([load_ids(index) for index in range(_STAGES)]):
+            gather(jnp.int32(index), ids)
+        total = lax.fori_loop(0, walk.steps, step, full(d_query.shape, 0, MATRIX))
+    else:
+        first, second, third = (load_ids(index) for index in range(3))
+        gather(0, first)
+        ptx.wait_for_gathers(pending=1)
+        gather(1, second)
+        total, _ = lax.fori_loop(0, walk.steps, old_step, (full(d_query.shape, 0, MATRIX), third))
+        ptx.wait_for_gathers()
+        plgpu.commit_smem()
     exit_ = shared.keys.at[pl.ds(0, d_query.shape[0])]
     exit_[...] = total.astype(d_query.dtype)
     plgpu.commit_smem()
@@ -207,8 +237,8 @@ def _turn_cotangent(
 
 def _fetch_weights(tile: Ref, shared: _Shared, stage: jax.Array) -> None:
     for kind in range(2):
-        ptx.fetch_image(tile.at[kind], shared.weights.at[stage, kind], shared.weights_in, stage)
-    ptx.signal_landing(shared.weights_in, stage)
+        ptx.fetch_image(tile.at[kind], shared.weights.at[stage, kind], shared.landed, stage)
+    ptx.signal_landing(shared.landed, stage)
 
 
 def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stage: Any) -> None:
@@ -218,7 +248,7 @@ def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stag
     def _(turn: jax.Array) -> None:
         index = turn * _STAGES + stage
         ids = walk.load(index, PER_ROW)
-        ptx.wait_for_landing(shared.weights_in, stage, turn)
+        ptx.wait_for_landing(shared.landed, stage, turn)
         # Always this stage, but the compiler cannot tell, so it hoists no addresses to spill them.
         same = shared.weights.at[jnp.minimum(stage, walk.steps - index)]
         update = sum_of_products(

@@ -1,6 +1,5 @@
 """The first backward kernel: each selected key's probability, and the gradient of its logit."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +8,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
-from jaxdsa._src.kernels.stages import Stages, blocks_for, take_turns
+from jaxdsa._src.kernels.stages import Stages, Turn, blocks_for, take_turns
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     LOG2_E,
@@ -57,8 +56,7 @@ def attention_weights(
     them. Steps that a query does not take, and tokens past the end, stay unwritten.
     """
     (tokens, heads, dim), value_dim = query.shape, d_out.shape[2]
-    groups = heads // TILE
-    blocks = blocks_for(num_tokens * groups)
+    blocks = blocks_for(num_tokens, heads)
 
     def sparse_attention_weights(
         query: Ref,
@@ -76,25 +74,23 @@ def attention_weights(
         stages, first = shared.stages, first[0]
         ptx.start_landings(stages.landed)
 
-        def for_each_token(serve: Any) -> jax.Array:
-            def turn(item: jax.Array, place: jax.Array) -> jax.Array:
-                token = first + lax.div(item, groups)
-                group = pl.ds(lax.rem(item, groups) * TILE, TILE)
-                walk = TileWalk.of(selection, token)
-                pl.when(walk.steps > 0)(lambda: serve(token, group, walk, place))
+        def for_each_turn(serve: Any) -> jax.Array:
+            def step(turn: Turn, following: Turn, place: jax.Array) -> jax.Array:
+                walk = TileWalk.of(selection, turn.token)
+                pl.when(walk.steps > 0)(lambda: serve(turn, following, walk, place))
                 return place + jnp.where(walk.steps > 0, _KEYS + walk.steps, 0)
 
-            return take_turns(jnp.minimum(num_tokens, tokens - first) * groups, blocks, turn)
+            return take_turns(first, jnp.minimum(num_tokens, tokens - first), heads, blocks, step)
 
         @pl.when(warpgroup == 0)
         def _() -> None:
             plgpu.set_max_registers(216, action="increase")
             stages.release_all()
 
-            @for_each_token
-            def end(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                _probabilities(lse.at[token, group], walk, place, shared, scale, dim > value_dim)
+            def serve(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+                _probabilities(turn.of(lse), walk, place, shared, scale, dim > value_dim)
 
+            end = for_each_turn(serve)
             plgpu.barrier_wait(shared.weights_free.at[lax.rem(end, 2)])
 
         @pl.when(warpgroup == 1)
@@ -103,11 +99,11 @@ def attention_weights(
             stages.release_all()
             plgpu.barrier_arrive(shared.weights_free.at[0])
 
-            @for_each_token
-            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                turn = rotation and rotation.of_token(token)
-                mine = weights.at[token - first, :, :, group]
-                _logit_gradients(turn, delta.at[token, group], mine, walk, place, shared, scale)
+            @for_each_turn
+            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+                own = rotation and rotation.of_token(turn.token)
+                mine = weights.at[turn.token - first, :, :, turn.heads]
+                _logit_gradients(own, turn.of(delta), mine, walk, place, shared, scale)
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -115,11 +111,11 @@ def attention_weights(
         def _() -> None:
             plgpu.set_max_registers(72, action="decrease")
 
-            @for_each_token
-            def _(token: jax.Array, group: Any, walk: TileWalk, place: jax.Array) -> None:
-                stages.feed_heads(place + _QUERY, query.at[token, group])
-                stages.feed_heads(place + _COTANGENT, d_out.at[token, group])
-                stages.feed_keys(place + _KEYS, kv, walk)
+            @for_each_turn
+            def _(turn: Turn, following: Turn, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place + _QUERY, turn.of(query))
+                stages.feed_heads(place + _COTANGENT, turn.of(d_out))
+                stages.feed_keys(place + _KEYS, kv, walk, [*map(following.of, (query, d_out))])
 
             stages.finish_feeding()
 

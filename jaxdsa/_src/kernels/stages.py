@@ -5,8 +5,9 @@ counts the tiles that have passed through the block.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +23,45 @@ from jaxdsa._src.kernels.tiles import PER_COLUMN, TILE, down_rows, load_small, o
 
 STAGES = 3
 # Not all of them: a block that waits for a multiprocessor, behind a collective, delays the rest.
-_MOST_TURNS = tune.get("turns", 16)
+_MOST_TURNS = 16
+_PREFETCH_STEPS = tune.get(
+    "lead", 6
+)  # How long before a token ends the next one's heads are sent for.
 
 
-def blocks_for(items: int) -> int:
-    return min(items, round_up(pl.cdiv(items, _MOST_TURNS), MULTIPROCESSORS))
+def blocks_for(tokens: int, heads: int) -> int:
+    turns = tokens * heads // TILE
+    return min(turns, round_up(pl.cdiv(turns, _MOST_TURNS), MULTIPROCESSORS))
+
+
+class Turn(NamedTuple):
+    """64 heads of a token. One token's turns run side by side, and so share their keys in L2."""
+
+    token: jax.Array
+    heads: Any
+
+    def of(self, ref: Ref) -> Ref:
+        return ref.at[self.token, self.heads]
 
 
 def take_turns(
-    items: Any, blocks: int, serve: Callable[[jax.Array, jax.Array], jax.Array]
+    first: Any, tokens: Any, heads: int, blocks: int, serve: Callable[[Turn, Turn, Any], jax.Array]
 ) -> jax.Array:
-    """Calls `place = serve(item, place)` for this block's items, and returns the last."""
-    block = lax.axis_index("block")
-    turns = lax.div(items - block + blocks - 1, blocks)
-    return lax.fori_loop(
-        0, turns, lambda turn, place: serve(turn * blocks + block, place), jnp.int32(0)
-    )
+    """Calls `place = serve(turn, next_turn, place)` for this block's share, and returns the last.
+
+    A block's last turn is its own next one.
+    """
+    block, groups = lax.axis_index("block"), heads // TILE
+    count = lax.div(tokens * groups - block + blocks - 1, blocks)
+
+    def turn(number: jax.Array) -> Turn:
+        item = number * blocks + block
+        return Turn(first + lax.div(item, groups), pl.ds(lax.rem(item, groups) * TILE, TILE))
+
+    def step(number: jax.Array, place: jax.Array) -> jax.Array:
+        return serve(turn(number), turn(jnp.minimum(number + 1, count - 1)), place)
+
+    return lax.fori_loop(0, count, step, jnp.int32(0))
 
 
 @jax.tree_util.register_dataclass
@@ -106,12 +130,19 @@ class Stages:
         rows = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ptx.gather_layout(TILE))
         self._feed(place, heads, rows, are_keys=False)
 
-    def feed_keys(self, place: jax.Array, kv: Ref, walk: TileWalk) -> None:
+    def feed_keys(self, place: jax.Array, kv: Ref, walk: TileWalk, next_heads: list[Ref]) -> None:
+        """Blocks end their tokens together. Without a prefetch, all would wait for the memory."""
         layout = ptx.gather_layout(TILE)
 
         def step(index: jax.Array, ids: jax.Array) -> jax.Array:
             following = walk.load(index + 1, layout)
             self._feed(place + index, kv, ids, are_keys=True)
+
+            @pl.when(index == jnp.maximum(walk.steps - _PREFETCH_STEPS, 0))
+            def _() -> None:
+                for heads in next_heads * (_PREFETCH_STEPS > 0):
+                    ptx.prefetch(heads)
+
             return following
 
         lax.fori_loop(0, walk.steps, step, walk.load(0, layout))
@@ -121,14 +152,14 @@ class Stages:
 
     def _feed(self, place: jax.Array, source: Ref, ids: jax.Array, are_keys: bool) -> None:
         value_dim = len(self.parts) * self.width
-        hint = tune.get("keys", "") if are_keys else tune.get("heads", "first")
+        gather = functools.partial(ptx.gather_rows, ids=ids, passing=not are_keys)
         for part in self.parts:
             plgpu.barrier_wait(self.free.at[self._slot(place, part)])
             if part == 0 and are_keys:
                 store_small(self.bias.at[stage_of(place)], mask_bias(ids))
-            ptx.gather_rows(source.at[:, self.channels(part)], ids, self.part(place, part), hint)
+            gather(source.at[:, self.channels(part)], target=self.part(place, part))
             if part == self.part_with_rest and source.shape[1] > value_dim:
-                ptx.gather_rows(source.at[:, value_dim:], ids, self.rest_of(place), hint)
+                gather(source.at[:, value_dim:], target=self.rest_of(place))
             ptx.signal_landing(self.landed, self._slot(place, part))
 
     def _slot(self, place: jax.Array, part: Any) -> jax.Array:

@@ -144,6 +144,12 @@ class Layer(nnx.Module):
         return count // parts
 
 
+def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """[B, T, group, in] and [in, group, out] give [B, T, group, out]."""
+    folded = jnp.einsum("ngi,igo->ngo", lax.collapse(x, 0, 2), kernel)
+    return folded.reshape(*x.shape[:3], -1)
+
+
 def parameters_by_name(layer: Layer, separator: str = ".") -> dict[str, nnx.Param]:
     found = nnx.iter_graph(layer)
     return {separator.join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}

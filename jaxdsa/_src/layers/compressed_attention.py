@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts, project_groups
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -145,7 +145,7 @@ class CompressedSparseAttention(AttentionLayer):
 @jax.checkpoint  # Else the reshaped output is kept beside the one that the attention keeps.
 def _project_groups(out: jax.Array, kernel: jax.Array) -> jax.Array:
     by_group = out.reshape(*out.shape[:2], kernel.shape[1], -1)
-    return lax.collapse(jnp.einsum("btgc,cgr->btgr", by_group, kernel), 2)
+    return lax.collapse(project_groups(by_group, kernel), 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

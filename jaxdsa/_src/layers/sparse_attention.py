@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts, project_groups
 from jaxdsa._src.layers.indexer import LightningIndexer
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
@@ -16,7 +16,7 @@ from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss.terms import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
+from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate, rotate_last
 from jaxdsa._src.sequence.selection import Selection
 
 _NORM_EPSILON = 1e-6  # In both models, whatever their `rms_norm_eps`.
@@ -103,7 +103,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         )
         indices, attended = plan.choose_keys(shards, indexer, visible, tokens.indices)
         out, lse = attend(shards, query, kv, attended, options=plan.attention)
-        y = self.o_proj(lax.collapse(jnp.einsum("bthc,chv->bthv", out, value_map), 2))
+        y = self.o_proj(lax.collapse(project_groups(out, value_map), 2))
         if indexer is None:
             return y, AttentionAux()
         teacher = Teacher(query, kv, lse)
@@ -119,11 +119,12 @@ class DeepSeekSparseAttention(AttentionLayer):
     def _absorbed_query(
         self, latent: jax.Array, key_map: jax.Array, angles: jax.Array
     ) -> jax.Array:
-        _, heads, plain_width = key_map.shape
+        (width, heads, plain), rotary = key_map.shape, self.config.qk_rope_head_dim
         query = self.q_b_proj(latent).reshape(*latent.shape[:2], heads, -1)
-        plain, rotary = jnp.split(query, [plain_width], axis=-1)
-        absorbed = jnp.einsum("bthn,chn->bthc", plain, key_map)
-        return jnp.concatenate([absorbed, rotate(rotary, angles)], axis=-1)
+        # The rotary channels pass through an identity: joining them on would copy the whole query.
+        passing = jnp.pad(jnp.eye(rotary, dtype=key_map.dtype), ((width, 0), (plain, 0)))
+        maps = jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None]
+        return project_groups(rotate_last(query, angles), maps.transpose(2, 1, 0))
 
     def _keys(self, x: jax.Array, angles: jax.Array) -> jax.Array:
         latent, rotary = jnp.split(self.kv_a_proj_with_mqa(x), [self.config.kv_lora_rank], axis=-1)

@@ -1,0 +1,90 @@
+"""Runs every kernel at published widths on a few tokens, as a target for `compute-sanitizer`.
+
+Arguments name the programs to run; by default all do.
+"""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdsa
+
+TOKENS = 150
+IDS = np.repeat(np.int32([[1, 0, 2]]), [77, 3, 70], axis=1)
+random = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=jnp.bfloat16):
+    return random.standard_normal((1, TOKENS, *shape)).astype(dtype)
+
+
+def with_gradients(function, *arrays):
+    def run(*arrays):
+        out, pull_back = jax.vjp(function, *arrays)
+        return out, pull_back(out)
+
+    return run, arrays
+
+
+def listed():
+    return np.where(IDS[..., None], random.integers(-1, TOKENS, (1, TOKENS, 270), np.int32), -1)
+
+
+def attention(dim, **options):
+    options |= {"indices": listed(), "scale": 0.04, "value_dim": 512}
+    function = functools.partial(jaxdsa.sparse_mla, implementation="mosaic_gpu", **options)
+    return with_gradients(function, normal(128, dim), normal(dim))
+
+
+def indexer(repeatable):
+    teacher, options = (normal(8, 576), normal(576)), {"implementation": "mosaic_gpu"}
+
+    def loss(*inputs):
+        options["segment_ids"] = IDS
+        indices = jaxdsa.indexer_topk(*inputs, topk=70, fp8=repeatable, **options)
+        return jaxdsa.indexer_loss(
+            *inputs, *teacher, indices, scale=0.04, repeatable=repeatable, **options
+        )
+
+    return with_gradients(loss, normal(64, 128), normal(128), normal(64) / 64)
+
+
+def delta_rule(*channels):
+    """On two ranks, as a `vmap` axis, so that the summaries run too."""
+    options = {"cp": jaxdsa.ContextParallel("cp", layout="contiguous"), "normalize_qk": True}
+
+    def forward(ids, query, key, value, log_decay, beta):
+        gates = {"log_decay": log_decay, "beta": beta, "segment_ids": ids}
+        return jaxdsa.gated_delta_rule(
+            query, key, value, implementation="mosaic_gpu", **gates, **options
+        )
+
+    def rank(ids, *floats):
+        return with_gradients(functools.partial(forward, ids))[0](*floats)
+
+    gates = -abs(normal(2, *channels, dtype=np.float32)) / 32, abs(normal(2)) / 4
+    arrays = IDS, *(normal(2, 128) for _ in range(3)), *gates
+    return jax.vmap(rank, axis_name="cp"), [x.reshape(2, 1, -1, *x.shape[2:]) for x in arrays]
+
+
+ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=np.float32))
+PROGRAMS = {
+    "attention": lambda: attention(576),
+    "repeatable_attention": lambda: attention(512, inverse_rope=ROPE, repeatable=True),
+    "indexer": lambda: indexer(repeatable=False),
+    "repeatable_indexer": lambda: indexer(repeatable=True),
+    "gdn": delta_rule,
+    "kda": lambda: delta_rule(128),
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or PROGRAMS:
+        run, arrays = PROGRAMS[name]()
+        if not all(
+            np.isfinite(x).all() for x in jax.tree.leaves(jax.device_get(jax.jit(run)(*arrays)))
+        ):
+            raise SystemExit(f"{name} gave results that are not finite.")
+        print(name, "ran")
