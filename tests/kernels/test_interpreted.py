@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdsa
+from jaxdsa import reference
 from jaxdsa._src.ops import implementation
 from jaxdsa._src.ops.attention import xla
 from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions, roles_of
@@ -18,10 +20,12 @@ from tests.support import (
     KERNELS,
     KERNELS_FP16,
     assert_close,
+    attention,
     attention_case,
     check_attention,
     check_loss,
     check_topk,
+    in_float64,
     index_case,
     loss_case,
     normal,
@@ -41,15 +45,15 @@ def helpers(module):
 def interpreter(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxdsa._src.kernels import index_scores, ptx, radix_select, stages
+    from jaxdsa._src.kernels import index_scores, ptx, radix_select, sparse_gradients, stages
 
     assert helpers(ptx).keys() - helpers(twins).keys() == {"gather_layout"}
     for name, twin in helpers(twins).items():
         monkeypatch.setattr(ptx, name, twin)
     monkeypatch.setattr(implementation, "target_device", lambda: ("gpu", "NVIDIA H100"))
     # So that resident blocks take several turns even on small inputs.
-    monkeypatch.setattr(index_scores, "MULTIPROCESSORS", 2)
-    monkeypatch.setattr(stages, "MULTIPROCESSORS", 2)
+    for module in index_scores, sparse_gradients, stages:
+        monkeypatch.setattr(module, "MULTIPROCESSORS", 2)
     monkeypatch.setattr(radix_select, "_BLOCKS", 3)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
@@ -64,6 +68,15 @@ def test_attention(path, heads, slots, widths):
     inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
     indices[0, 1], indices[0, 2, :64] = -1, -1
     check_attention(path, inputs, indices, cotangent, options)
+
+
+def test_a_query_with_no_key_may_hold_nan():
+    inputs, indices, cotangent, options = attention_case(KERNELS, 3, 2, 5)
+    indices[0, 1] = -1
+    want = in_float64(attention(reference, **options), inputs, (indices,), cotangent)
+    inputs[0][0, 1] = cotangent[0][0, 1] = np.nan
+    got = jax.jit(attention(jaxdsa, **options))(inputs, (indices,), cotangent)
+    assert_close(got, want, KERNELS.tolerance)
 
 
 @pytest.mark.parametrize(("heads", "widths", "pairs"), [(2, (512, 512), 32), (96, (300, 270), 60)])

@@ -57,10 +57,6 @@ def send_image(source, target):
     plgpu.copy_smem_to_gmem(source, target)
 
 
-def prefetch(source):
-    """The interpreter has no cache."""
-
-
 def fetch_image(source, target, barriers, number):
     target[...] = source[...]
 

@@ -222,18 +222,6 @@ def send_image(source: Ref, target: Ref) -> None:
     send(source, target)
 
 
-def prefetch(source: Ref) -> None:
-    """Starts to bring contiguous rows into L2, which drops them first."""
-    size = source.shape[0] * source.shape[1] * source.dtype.itemsize
-    text = f"cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], {size}, passing;"
-
-    @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
-    def start(_: Any, ref: Any) -> None:
-        _asm(f"{_ONE_THREAD} {_PASSING} @one {text}", "l", [_address(ref)])
-
-    start(source)
-
-
 def fetch_image(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> None:
     """Starts a copy that the barrier's next `signal_landing` covers."""
     size = 128 * source.shape[0]

@@ -51,6 +51,7 @@ class TileWalk:
     first: jax.Array
     ranges: list[tuple[jax.Array, jax.Array, jax.Array]]  # First step, start and stop.
     steps: jax.Array
+    backwards: jax.Array | None = None
 
     @classmethod
     def of(
@@ -69,9 +70,18 @@ class TileWalk:
         """The first tile of a query with no keys holds only -1."""
         return dataclasses.replace(self, steps=jnp.maximum(self.steps, 1))
 
+    def in_wave(self, wave: jax.Array) -> "TileWalk":
+        """Every other wave of blocks walks backwards, and so begins with the rows still in L2."""
+        return dataclasses.replace(self, backwards=wave & 1)
+
+    def tile(self, step: Any) -> Any:
+        if self.backwards is None:
+            return step
+        return jnp.where(self.backwards == 1, jnp.maximum(self.steps - 1 - step, 0), step)
+
     def load(self, step: Any, layout: Any, slots: Any = _ALL_SLOTS) -> jax.Array:
         """The ids of a step. Past the last step they are valid but arbitrary, for prefetching."""
-        ids = None
+        ids, step = None, self.tile(step)
         if self.ids is not None:
             tile = jnp.minimum(self.first + step, self.ids.shape[0] - 1)
             ids = load_small(self.ids.at[tile, slots], layout)

@@ -79,10 +79,10 @@ def attend(
         ptx.start_landings(stages.landed)
 
         def for_each_turn(serve: Any) -> None:
-            def step(turn: Turn, following: Turn, place: jax.Array) -> jax.Array:
-                walk = TileWalk.of(selection, turn.token).with_a_step()
-                serve(turn, following, walk, place)
-                return place + 1 + walk.steps
+            def step(turn: Turn, place: jax.Array) -> jax.Array:
+                walk = TileWalk.of(selection, turn.token)
+                serve(turn, walk, place)
+                return place + 1 + walk.with_a_step().steps
 
             take_turns(0, tokens, heads, blocks, step)
 
@@ -91,9 +91,9 @@ def attend(
             plgpu.set_max_registers(24, action="decrease")
 
             @for_each_turn
-            def _(turn: Turn, following: Turn, walk: TileWalk, place: jax.Array) -> None:
-                stages.feed_heads(place, turn.of(query))
-                stages.feed_keys(place + 1, kv, walk, [following.of(query)])
+            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place, turn.of(query), walk)
+                stages.feed_keys(place + 1, kv, walk.with_a_step())
 
             stages.finish_feeding()
 
@@ -103,9 +103,9 @@ def attend(
             stages.release_all()
 
             @for_each_turn
-            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
                 sink = sinks.at[lax.div(turn.token, tokens // sinks.shape[0]), turn.heads]
-                _score(sink, turn.of(lse), walk.steps, place, shared, scale, dim)
+                _score(sink, turn.of(lse), walk.with_a_step().steps, place, shared, scale, dim)
 
             plgpu.barrier_wait(shared.normalized)
 
@@ -115,9 +115,9 @@ def attend(
             plgpu.barrier_arrive(shared.normalized)
 
             @for_each_turn
-            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
                 own = rotation and rotation.of_token(turn.token)
-                _sum(turn.of(out), own, walk.steps, place + 1, shared, warpgroup)
+                _sum(turn.of(out), own, walk.with_a_step().steps, place + 1, shared, warpgroup)
 
     return plgpu.kernel(
         sparse_attention_forward,

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx, tune
 from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.launch import MULTIPROCESSORS
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.row_sums import Sink
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
@@ -30,9 +31,6 @@ from jaxdsa._src.kernels.tiles import (
 _STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
 
 
-LAND = tune.get("land", 1)
-
-
 class _Shared(NamedTuple):
     query: Ref  # [head, channel]
     d_out: Ref
@@ -40,8 +38,7 @@ class _Shared(NamedTuple):
     weights: Ref  # [stage, probabilities or logit gradients, head, key]
     inputs_in: Ref
     turned: Ref
-    landed: Ref  # The stages of the weights, then those of the keys.
-    keys_free: Ref
+    weights_in: Ref
     weights_free: Ref
 
 
@@ -82,7 +79,7 @@ def accumulate_gradients(
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
-        ptx.start_landings(shared.landed)
+        ptx.start_landings(shared.weights_in)
         if d_kv.rows is None:  # One slice after the other, so that more of its rows stay in L2.
             part, local, group = block_coordinates(slices, weights.shape[0], groups)
         else:  # The slices side by side, so that they share the weights there.
@@ -94,6 +91,8 @@ def accumulate_gradients(
         @pl.when(token < tokens)
         def _() -> None:
             walk = TileWalk.of(selection, token)
+            if tune.get("zig", 1):
+                walk = walk.in_wave(lax.div(lax.axis_index("block"), MULTIPROCESSORS))
 
             @pl.when(warpgroup == _STAGES)
             def _() -> None:
@@ -118,7 +117,7 @@ def accumulate_gradients(
 
                 @pl.when(warpgroup < walk.steps)
                 def _() -> None:
-                    _fetch_weights(mine.at[warpgroup], shared, warpgroup)
+                    _fetch_weights(mine.at[walk.tile(warpgroup)], shared, warpgroup)
                     plgpu.barrier_wait(shared.inputs_in)
                     if rotation is not None:
                         _turn_cotangent(rotation.of_token(token), part, shared, warpgroup)
@@ -137,8 +136,7 @@ def accumulate_gradients(
             weights=operand_buffer((_STAGES, 2, block_heads, TILE), query.dtype),
             inputs_in=plgpu.Barrier(num_arrivals=2),
             turned=plgpu.Barrier(),
-            landed=ptx.landings(2 * _STAGES),
-            keys_free=plgpu.Barrier(),
+            weights_in=ptx.landings(_STAGES),
             weights_free=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
         grid=(slices * len(weights) * groups,),
@@ -157,36 +155,14 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
         return shared.keys.at[pl.ds(lax.rem(index, _STAGES) * TILE, TILE)]
 
     def gather(index: Any, ids: jax.Array) -> None:
-        if not LAND:
-            return ptx.gather_rows(kv, walk.only_real(index, ids), keys(index))
+        ptx.gather_rows(kv, walk.only_real(index, ids), keys(index))
 
-        @pl.when(index < walk.steps)
-        def _() -> None:
-            ptx.gather_rows(kv, ids, keys(index))
-            ptx.signal_landing(shared.landed, _STAGES + lax.rem(index, _STAGES))
-
-    def step(index: jax.Array, total: jax.Array) -> jax.Array:
-        stage, laps, ids = lax.rem(index, _STAGES), lax.div(index, _STAGES), load_ids(index + 2)
-        for number in _STAGES + stage, stage:
-            ptx.wait_for_landing(shared.landed, number, laps)
-        # A literal index cannot be lowered inside `run_state`.
-        gradients = shared.weights.at[stage, stage * 0 + 1]
-        total = sum_of_products([(gradients, keys(index))], plus=total)
-        plgpu.barrier_arrive(shared.weights_free.at[stage])
-        # For every warp. Unlike `commit_smem`, this does not wait for the gather under way.
-        plgpu.barrier_arrive(shared.keys_free)
-        plgpu.barrier_wait(shared.keys_free)
-        gather(index + 2, ids)
-        return total
-
-    def old_step(
-        index: jax.Array, carry: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         total, ids = carry
         stage = lax.rem(index, _STAGES)
         ptx.wait_for_gathers(pending=1)
         plgpu.commit_smem()
-        ptx.wait_for_landing(shared.landed, stage, lax.div(index, _STAGES))
+        ptx.wait_for_landing(shared.weights_in, stage, lax.div(index, _STAGES))
         # A literal index cannot be lowered inside `run_state`.
         gradients = shared.weights.at[stage, stage * 0 + 1]
         total = sum_of_products([(gradients, keys(index))], plus=total)
@@ -195,18 +171,13 @@ def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> N
         gather(index + 2, ids)
         return total, load_ids(index + 3)
 
-    if LAND:
-        for index, ids in enumerate([load_ids(index) for index in range(_STAGES)]):
-            gather(jnp.int32(index), ids)
-        total = lax.fori_loop(0, walk.steps, step, full(d_query.shape, 0, MATRIX))
-    else:
-        first, second, third = (load_ids(index) for index in range(3))
-        gather(0, first)
-        ptx.wait_for_gathers(pending=1)
-        gather(1, second)
-        total, _ = lax.fori_loop(0, walk.steps, old_step, (full(d_query.shape, 0, MATRIX), third))
-        ptx.wait_for_gathers()
-        plgpu.commit_smem()
+    first, second, third = (load_ids(index) for index in range(3))
+    gather(0, first)
+    ptx.wait_for_gathers(pending=1)
+    gather(1, second)
+    total, _ = lax.fori_loop(0, walk.steps, step, (full(d_query.shape, 0, MATRIX), third))
+    ptx.wait_for_gathers()
+    plgpu.commit_smem()
     exit_ = shared.keys.at[pl.ds(0, d_query.shape[0])]
     exit_[...] = total.astype(d_query.dtype)
     plgpu.commit_smem()
@@ -237,8 +208,8 @@ def _turn_cotangent(
 
 def _fetch_weights(tile: Ref, shared: _Shared, stage: jax.Array) -> None:
     for kind in range(2):
-        ptx.fetch_image(tile.at[kind], shared.weights.at[stage, kind], shared.landed, stage)
-    ptx.signal_landing(shared.landed, stage)
+        ptx.fetch_image(tile.at[kind], shared.weights.at[stage, kind], shared.weights_in, stage)
+    ptx.signal_landing(shared.weights_in, stage)
 
 
 def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stage: Any) -> None:
@@ -248,7 +219,7 @@ def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stag
     def _(turn: jax.Array) -> None:
         index = turn * _STAGES + stage
         ids = walk.load(index, PER_ROW)
-        ptx.wait_for_landing(shared.landed, stage, turn)
+        ptx.wait_for_landing(shared.weights_in, stage, turn)
         # Always this stage, but the compiler cannot tell, so it hoists no addresses to spill them.
         same = shared.weights.at[jnp.minimum(stage, walk.steps - index)]
         update = sum_of_products(
@@ -257,6 +228,6 @@ def _key_gradients(weights: Ref, put: Any, walk: TileWalk, shared: _Shared, stag
         plgpu.barrier_arrive(shared.weights_free.at[stage])
         plgpu.barrier_wait(shared.weights_free.at[stage])
         pl.when(index + _STAGES < walk.steps)(
-            lambda: _fetch_weights(weights.at[index + _STAGES], shared, stage)
+            lambda: _fetch_weights(weights.at[walk.tile(index + _STAGES)], shared, stage)
         )
         put(index, ids, update)

@@ -8,8 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx
+from jaxdsa._src.kernels import ptx, tune
 from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.launch import MULTIPROCESSORS
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.stages import Stages, Turn, blocks_for, take_turns
@@ -75,9 +76,13 @@ def attention_weights(
         ptx.start_landings(stages.landed)
 
         def for_each_turn(serve: Any) -> jax.Array:
-            def step(turn: Turn, following: Turn, place: jax.Array) -> jax.Array:
+            def step(turn: Turn, place: jax.Array) -> jax.Array:
                 walk = TileWalk.of(selection, turn.token)
-                pl.when(walk.steps > 0)(lambda: serve(turn, following, walk, place))
+                if tune.get("zig", 1) == 2:
+                    walk = walk.in_wave(
+                        lax.div((turn.token - first) * (heads // TILE), MULTIPROCESSORS)
+                    )
+                pl.when(walk.steps > 0)(lambda: serve(turn, walk, place))
                 return place + jnp.where(walk.steps > 0, _KEYS + walk.steps, 0)
 
             return take_turns(first, jnp.minimum(num_tokens, tokens - first), heads, blocks, step)
@@ -87,7 +92,7 @@ def attention_weights(
             plgpu.set_max_registers(216, action="increase")
             stages.release_all()
 
-            def serve(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+            def serve(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
                 _probabilities(turn.of(lse), walk, place, shared, scale, dim > value_dim)
 
             end = for_each_turn(serve)
@@ -100,7 +105,7 @@ def attention_weights(
             plgpu.barrier_arrive(shared.weights_free.at[0])
 
             @for_each_turn
-            def _(turn: Turn, _: Turn, walk: TileWalk, place: jax.Array) -> None:
+            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
                 own = rotation and rotation.of_token(turn.token)
                 mine = weights.at[turn.token - first, :, :, turn.heads]
                 _logit_gradients(own, turn.of(delta), mine, walk, place, shared, scale)
@@ -112,10 +117,10 @@ def attention_weights(
             plgpu.set_max_registers(72, action="decrease")
 
             @for_each_turn
-            def _(turn: Turn, following: Turn, walk: TileWalk, place: jax.Array) -> None:
-                stages.feed_heads(place + _QUERY, turn.of(query))
-                stages.feed_heads(place + _COTANGENT, turn.of(d_out))
-                stages.feed_keys(place + _KEYS, kv, walk, [*map(following.of, (query, d_out))])
+            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
+                stages.feed_heads(place + _QUERY, turn.of(query), walk)
+                stages.feed_heads(place + _COTANGENT, turn.of(d_out), walk)
+                stages.feed_keys(place + _KEYS, kv, walk)
 
             stages.finish_feeding()
 
@@ -229,4 +234,4 @@ def _logit_gradients(
         shared.weights[side, 1] = gradients.astype(weights.dtype)
         plgpu.commit_smem()
         for kind in range(2):
-            ptx.send_image(shared.weights.at[side, kind], weights.at[index, kind])
+            ptx.send_image(shared.weights.at[side, kind], weights.at[walk.tile(index), kind])

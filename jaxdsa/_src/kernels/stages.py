@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.launch import MULTIPROCESSORS, round_up
 from jaxdsa._src.kernels.selection import TileWalk, mask_bias
@@ -24,9 +24,6 @@ from jaxdsa._src.kernels.tiles import PER_COLUMN, TILE, down_rows, load_small, o
 STAGES = 3
 # Not all of them: a block that waits for a multiprocessor, behind a collective, delays the rest.
 _MOST_TURNS = 16
-_PREFETCH_STEPS = tune.get(
-    "lead", 6
-)  # How long before a token ends the next one's heads are sent for.
 
 
 def blocks_for(tokens: int, heads: int) -> int:
@@ -45,22 +42,17 @@ class Turn(NamedTuple):
 
 
 def take_turns(
-    first: Any, tokens: Any, heads: int, blocks: int, serve: Callable[[Turn, Turn, Any], jax.Array]
+    first: Any, tokens: Any, heads: int, blocks: int, serve: Callable[[Turn, Any], jax.Array]
 ) -> jax.Array:
-    """Calls `place = serve(turn, next_turn, place)` for this block's share, and returns the last.
-
-    A block's last turn is its own next one.
-    """
+    """Calls `place = serve(turn, place)` for this block's share, and returns the last place."""
     block, groups = lax.axis_index("block"), heads // TILE
-    count = lax.div(tokens * groups - block + blocks - 1, blocks)
-
-    def turn(number: jax.Array) -> Turn:
-        item = number * blocks + block
-        return Turn(first + lax.div(item, groups), pl.ds(lax.rem(item, groups) * TILE, TILE))
 
     def step(number: jax.Array, place: jax.Array) -> jax.Array:
-        return serve(turn(number), turn(jnp.minimum(number + 1, count - 1)), place)
+        item = number * blocks + block
+        group = pl.ds(lax.rem(item, groups) * TILE, TILE)
+        return serve(Turn(first + lax.div(item, groups), group), place)
 
+    count = lax.div(tokens * groups - block + blocks - 1, blocks)
     return lax.fori_loop(0, count, step, jnp.int32(0))
 
 
@@ -126,23 +118,17 @@ class Stages:
         for slot in range(self.values.shape[0]):
             plgpu.barrier_arrive(self.free.at[slot])
 
-    def feed_heads(self, place: jax.Array, heads: Ref) -> None:
+    def feed_heads(self, place: jax.Array, heads: Ref, walk: TileWalk) -> None:
+        """Zeros for a token with no keys, which may hold NaN."""
         rows = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ptx.gather_layout(TILE))
-        self._feed(place, heads, rows, are_keys=False)
+        self._feed(place, heads, walk.only_real(0, rows), are_keys=False)
 
-    def feed_keys(self, place: jax.Array, kv: Ref, walk: TileWalk, next_heads: list[Ref]) -> None:
-        """Blocks end their tokens together. Without a prefetch, all would wait for the memory."""
+    def feed_keys(self, place: jax.Array, kv: Ref, walk: TileWalk) -> None:
         layout = ptx.gather_layout(TILE)
 
         def step(index: jax.Array, ids: jax.Array) -> jax.Array:
             following = walk.load(index + 1, layout)
             self._feed(place + index, kv, ids, are_keys=True)
-
-            @pl.when(index == jnp.maximum(walk.steps - _PREFETCH_STEPS, 0))
-            def _() -> None:
-                for heads in next_heads * (_PREFETCH_STEPS > 0):
-                    ptx.prefetch(heads)
-
             return following
 
         lax.fori_loop(0, walk.steps, step, walk.load(0, layout))
