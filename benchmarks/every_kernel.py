@@ -39,12 +39,12 @@ def attention(dim, **options):
     return with_gradients(function, normal(128, dim), normal(dim))
 
 
-def indexer(repeatable):
+def indexer(fp8=False, repeatable=False):
     teacher, options = (normal(8, 576), normal(576)), {"implementation": "mosaic_gpu"}
 
     def loss(*inputs):
         options["segment_ids"] = IDS
-        indices = jaxdsa.indexer_topk(*inputs, topk=70, fp8=repeatable, **options)
+        indices = jaxdsa.indexer_topk(*inputs, topk=70, fp8=fp8, **options)
         return jaxdsa.indexer_loss(
             *inputs, *teacher, indices, scale=0.04, repeatable=repeatable, **options
         )
@@ -74,7 +74,8 @@ ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=n
 PROGRAMS = {
     "attention": lambda: attention(576),
     "repeatable_attention": lambda: attention(512, inverse_rope=ROPE, repeatable=True),
-    "indexer": lambda: indexer(repeatable=False),
+    "indexer": indexer,
+    "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),
     "gdn": delta_rule,
     "kda": lambda: delta_rule(128),

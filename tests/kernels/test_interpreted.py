@@ -38,21 +38,21 @@ pytestmark = pytest.mark.interpreted
 
 def helpers(module):
     functions = inspect.getmembers(module, inspect.isfunction)
-    return {name: f for name, f in functions if f.__module__ == module.__name__ and name[0] != "_"}
+    return {name: f for name, f in functions if f.__module__.startswith(module.__name__)}
 
 
 @pytest.fixture(autouse=True)
 def interpreter(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxdsa._src.kernels import index_scores, ptx, radix_select, sparse_gradients, stages
+    from jaxdsa._src.kernels import index_scores, ptx, radix_select, selection, stages
 
     assert helpers(ptx).keys() - helpers(twins).keys() == {"gather_layout"}
     for name, twin in helpers(twins).items():
         monkeypatch.setattr(ptx, name, twin)
     monkeypatch.setattr(implementation, "target_device", lambda: ("gpu", "NVIDIA H100"))
     # So that resident blocks take several turns even on small inputs.
-    for module in index_scores, sparse_gradients, stages:
+    for module in index_scores, selection, stages:
         monkeypatch.setattr(module, "MULTIPROCESSORS", 2)
     monkeypatch.setattr(radix_select, "_BLOCKS", 3)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
@@ -91,6 +91,7 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeata
     from jaxdsa._src.kernels import sparse_attention
 
     monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
+    monkeypatch.setattr(sparse_attention, "_REPEATABLE_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "MULTIPROCESSORS", 3)
     (query, kv, _), indices, (d_out, delta), options = attention_case(
         KERNELS, 2, 2, 5, rows=90, batch=2

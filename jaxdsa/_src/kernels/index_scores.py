@@ -21,6 +21,7 @@ from jaxdsa._src.kernels.tiles import (
     full,
     load_small,
     sum_of_products,
+    swizzled_buffer,
     transposed,
 )
 
@@ -108,13 +109,12 @@ def score_patches(
                     ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], _rank(scores)
                 )
 
-    swizzled = plgpu.TilingTransform((8, 128 // query.dtype.itemsize)), plgpu.SwizzleTransform(128)
     return plgpu.kernel(
         indexer_scores,
         out_type=jax.ShapeDtypeStruct((TILE, columns), jnp.uint32),
         scratch_types=_Shared(
-            query=plgpu.SMEM((_STAGES, TILE, dim), query.dtype, transforms=swizzled),
-            keys=plgpu.SMEM((_SCORERS, _KEYS_EACH, dim), query.dtype, transforms=swizzled),
+            query=swizzled_buffer((_STAGES, TILE, dim), query.dtype),
+            keys=swizzled_buffer((_SCORERS, _KEYS_EACH, dim), query.dtype),
             query_in=plgpu.Barrier(num_barriers=_STAGES),
             query_free=plgpu.Barrier(num_arrivals=_SCORERS, num_barriers=_STAGES),
             keys_in=plgpu.Barrier(num_barriers=_SCORERS),

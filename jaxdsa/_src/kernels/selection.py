@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.launch import pad_to, round_up
+from jaxdsa._src.kernels.launch import MULTIPROCESSORS, pad_to, round_up
 from jaxdsa._src.kernels.tiles import TILE, load_small
 from jaxdsa._src.sequence.selection import Selection, used_span
 
@@ -70,9 +70,9 @@ class TileWalk:
         """The first tile of a query with no keys holds only -1."""
         return dataclasses.replace(self, steps=jnp.maximum(self.steps, 1))
 
-    def in_wave(self, wave: jax.Array) -> "TileWalk":
+    def to_and_fro(self, earlier_walks: jax.Array) -> "TileWalk":
         """Every other wave of blocks walks backwards, and so begins with the rows still in L2."""
-        return dataclasses.replace(self, backwards=wave & 1)
+        return dataclasses.replace(self, backwards=lax.div(earlier_walks, MULTIPROCESSORS) & 1)
 
     def tile(self, step: Any) -> Any:
         if self.backwards is None:

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.kernels import tune
 from jaxdsa._src.kernels.launch import (
     MULTIPROCESSORS,
     fold_and_pad,
@@ -22,9 +21,8 @@ from jaxdsa._src.kernels.sparse_weights import attention_weights
 from jaxdsa._src.kernels.tiles import TILE
 from jaxdsa._src.sequence.selection import Selection
 
-_WEIGHTS_BYTES = (
-    tune.get("mb", 600) * 1_000_000
-)  # What the backward kernels may pass between them at a time.
+# What the backward kernels may pass between them at a time, and the same with the keys' updates.
+_WEIGHTS_BYTES, _REPEATABLE_BYTES = 1_200_000_000, 3_600_000_000
 
 
 @launches_kernels
@@ -78,7 +76,8 @@ def backward(
 
     wave = max(1, MULTIPROCESSORS * TILE // heads)
     slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
-    waves = max(1, _WEIGHTS_BYTES * (1 + 2 * repeatable) // (slot_bytes * steps * TILE * wave))
+    room = _REPEATABLE_BYTES if repeatable else _WEIGHTS_BYTES
+    waves = max(1, room // (slot_bytes * steps * TILE * wave))
     tokens_at_once = min(waves * wave, len(query))
     d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
 

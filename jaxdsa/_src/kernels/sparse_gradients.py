@@ -9,9 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.launch import MULTIPROCESSORS
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.row_sums import Sink
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
@@ -90,9 +89,7 @@ def accumulate_gradients(
 
         @pl.when(token < tokens)
         def _() -> None:
-            walk = TileWalk.of(selection, token)
-            if tune.get("zig", 1):
-                walk = walk.in_wave(lax.div(lax.axis_index("block"), MULTIPROCESSORS))
+            walk = TileWalk.of(selection, token).to_and_fro(lax.axis_index("block"))
 
             @pl.when(warpgroup == _STAGES)
             def _() -> None:

@@ -8,9 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels import ptx, tune
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.launch import MULTIPROCESSORS
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.stages import Stages, Turn, blocks_for, take_turns
@@ -78,10 +77,7 @@ def attention_weights(
         def for_each_turn(serve: Any) -> jax.Array:
             def step(turn: Turn, place: jax.Array) -> jax.Array:
                 walk = TileWalk.of(selection, turn.token)
-                if tune.get("zig", 1) == 2:
-                    walk = walk.in_wave(
-                        lax.div((turn.token - first) * (heads // TILE), MULTIPROCESSORS)
-                    )
+                walk = walk.to_and_fro((turn.token - first) * (heads // TILE))
                 pl.when(walk.steps > 0)(lambda: serve(turn, walk, place))
                 return place + jnp.where(walk.steps > 0, _KEYS + walk.steps, 0)
 

@@ -1,0 +1,167 @@
+"""Copies between global and shared memory, and the barriers on which they land."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.compat import READ_ONLY, Ref
+from jaxdsa._src.kernels.ptx.assembly import (
+    SCALAR,
+    address_of,
+    assemble,
+    scalars_of,
+    strides_of,
+)
+from jaxdsa._src.kernels.tiles import SWIZZLED, TILE
+
+# Data that is read once or twice must not push the keys, or their gradients, out of L2.
+_PASSING = ".reg .b64 passing; createpolicy.fractional.L2::evict_first.b64 passing, 1.0;"
+_ONE_THREAD = """.reg .b32 thread; .reg .pred one;
+    mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
+
+
+def gather_layout(rows: int) -> Any:
+    """The layout of `gather_rows`'s ids. Eight lanes share a row, to read whole 128-byte lines."""
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((rows,), (rows // 4,), (4,), (1,))),
+        warp_dims=(-4,),
+        lane_dims=(-2, plgpu.Replicated(8)),
+        vector_dim=-1,
+    )
+
+
+def gather_rows(source: Ref, ids: jax.Array, target: Ref, passing: bool = False) -> None:
+    """Starts `target[r] = source[ids[r]]`; a negative id reads nothing and writes zeros.
+
+    `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer. L2 drops
+    `passing` rows first.
+    """
+    rows, width = target.shape
+    policy, modifier, operand = (_PASSING, ".L2::cache_hint", ", passing") if passing else [""] * 3
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, gather_layout(rows), plgpu.RefType(SWIZZLED)))
+    def start(_: Any, source: Any, ids: Any, target: Any) -> None:
+        group_bytes, line_group_bytes = (2 * stride for stride in strides_of(target)[:2])
+        for index, row_id in enumerate(scalars_of(ids)):
+            # Rows come in groups of eight. Row r's 16-byte chunk c is stored at chunk c ^ r.
+            copies = "".join(
+                f"cp.async.cg.shared.global{modifier} [to+{line * line_group_bytes}],"
+                f" [from+{line * 128}], 16, size{operand};"
+                for line in range(width // TILE)
+            )
+            assemble(
+                f""".reg .b32 thread, warp, row, chunk, to, size, id; .reg .b64 from; .reg .pred ok;
+                mov.u32 thread, %tid.x; bfe.u32 warp, thread, 5, 2; and.b32 chunk, thread, 7;
+                bfe.u32 row, thread, 3, 2; add.u32 row, row, {index % 2 * 4};
+                xor.b32 to, chunk, row; mad.lo.u32 to, row, 8, to; mad.lo.u32 to, to, 16, $2;
+                mad.lo.u32 to, warp, {rows // 32 * group_bytes}, to;
+                add.u32 to, to, {index // 2 * group_bytes};
+                setp.ge.s32 ok, $1, 0; selp.b32 size, 16, 0, ok; max.s32 id, $1, 0;
+                mad.wide.u32 from, chunk, 16, $0;
+                mad.wide.u32 from, id, {2 * strides_of(source)[0]}, from;
+                {policy} {copies}""",
+                "l,r,r",
+                [address_of(source), row_id, address_of(target)],
+            )
+
+    start(source, ids, target)
+
+
+def wait_for_gathers(pending: int = 0) -> None:
+    """Closes a group of gathers, and waits for all of this thread's groups but the last `pending`.
+
+    Other threads and the matrix units see the rows after `plgpu.commit_smem()`.
+    """
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        assemble(f"cp.async.commit_group; cp.async.wait_group {pending};", "", [])
+
+    wait()
+
+
+def send_image(source: Ref, target: Ref) -> None:
+    """Like `copy_smem_to_gmem` for [rows, 64], but only `fetch_image` can read the result.
+
+    The rows stay swizzled, and L2 drops them first.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def send(_: Any, source_ref: Any, target: Any) -> None:
+        assemble(
+            f"""{_ONE_THREAD} {_PASSING}
+            @one cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint
+            [$0], [$1], {128 * source.shape[0]}, passing; cp.async.bulk.commit_group;""",
+            "l,r",
+            [address_of(target), address_of(source_ref)],
+        )
+
+    send(source, target)
+
+
+def fetch_image(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> None:
+    """Starts a copy that the barrier's next `signal_landing` covers."""
+    size = 128 * source.shape[0]
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, plgpu.RefType(SWIZZLED), plgpu.RefType()))
+    def fetch(_: Any, *refs: Any) -> None:
+        assemble(
+            f"""{_ONE_THREAD} {_PASSING} @one mbarrier.expect_tx.shared.b64 [$2], {size};
+            @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
+            [$1], [$0], {size}, [$2], passing;""",
+            "l,r,r",
+            [address_of(ref) for ref in refs],
+        )
+
+    fetch(source, target, barriers.at[pl.ds(2 * number, 2)])
+
+
+def landings(count: int) -> Any:
+    """Scratch for barriers that gathers signal. Pallas's own cannot be passed to PTX."""
+    return plgpu.SMEM((2 * count,), jnp.int32)
+
+
+def start_landings(barriers: Ref) -> None:
+    """All of a block's warpgroups call this first."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def start(_: Any, ref: Any) -> None:
+        starts = "".join(
+            f"@first mbarrier.init.shared.b64 [$0+{4 * word}], 128;"
+            for word in range(0, barriers.shape[0], 2)
+        )
+        assemble(
+            f""".reg .b32 thread; .reg .pred first; mov.u32 thread, %tid.x;
+            setp.eq.u32 first, thread, 0; {starts} bar.sync 0;""",
+            "r",
+            [address_of(ref)],
+        )
+
+    start(barriers)
+
+
+def signal_landing(barriers: Ref, number: jax.Array) -> None:
+    """Without waiting: the barrier opens once this warpgroup's gathers and stores so far are in."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def signal(_: Any, ref: Any) -> None:
+        text = "cp.async.mbarrier.arrive.shared.b64 [$0]; mbarrier.arrive.shared.b64 _, [$0];"
+        assemble(text, "r", [address_of(ref)])
+
+    signal(barriers.at[pl.ds(2 * number, 2)])
+
+
+def wait_for_landing(barriers: Ref, number: jax.Array, earlier_landings: jax.Array) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
+    def wait(_: Any, ref: Any, parity: Any) -> None:
+        assemble(
+            """.reg .pred open; again: mbarrier.try_wait.parity.shared.b64 open, [$0], $1;
+            @!open bra again;""",
+            "r,r",
+            [address_of(ref), parity.registers.item()],
+        )
+
+    wait(barriers.at[pl.ds(2 * number, 2)], earlier_landings & 1)
