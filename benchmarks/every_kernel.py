@@ -21,12 +21,9 @@ def normal(*shape, dtype=jnp.bfloat16):
     return random.standard_normal((1, TOKENS, *shape)).astype(dtype)
 
 
-def with_gradients(function, *arrays):
-    def run(*arrays):
-        out, pull_back = jax.vjp(function, *arrays)
-        return out, pull_back(out)
-
-    return run, arrays
+def both_passes(function, *arrays):
+    out, pull_back = jax.vjp(function, *arrays)
+    return out, pull_back(out)
 
 
 def listed():
@@ -36,20 +33,20 @@ def listed():
 def attention(dim, **options):
     options |= {"indices": listed(), "scale": 0.04, "value_dim": 512}
     function = functools.partial(jaxdsa.sparse_mla, implementation="mosaic_gpu", **options)
-    return with_gradients(function, normal(128, dim), normal(dim))
+    return functools.partial(both_passes, function), (normal(128, dim), normal(dim))
 
 
 def indexer(fp8=False, repeatable=False):
-    teacher, options = (normal(8, 576), normal(576)), {"implementation": "mosaic_gpu"}
+    teacher = normal(8, 576), normal(576)
+    options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
 
     def loss(*inputs):
-        options["segment_ids"] = IDS
         indices = jaxdsa.indexer_topk(*inputs, topk=70, fp8=fp8, **options)
         return jaxdsa.indexer_loss(
             *inputs, *teacher, indices, scale=0.04, repeatable=repeatable, **options
         )
 
-    return with_gradients(loss, normal(64, 128), normal(128), normal(64) / 64)
+    return functools.partial(both_passes, loss), (normal(64, 128), normal(128), normal(64) / 64)
 
 
 def delta_rule(*channels):
@@ -63,7 +60,7 @@ def delta_rule(*channels):
         )
 
     def rank(ids, *floats):
-        return with_gradients(functools.partial(forward, ids))[0](*floats)
+        return both_passes(functools.partial(forward, ids), *floats)
 
     gates = -abs(normal(2, *channels, dtype=np.float32)) / 32, abs(normal(2)) / 4
     arrays = IDS, *(normal(2, 128) for _ in range(3)), *gates
@@ -77,6 +74,7 @@ PROGRAMS = {
     "indexer": indexer,
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),
+    "repeatable_fp8_indexer": lambda: indexer(fp8=True, repeatable=True),
     "gdn": delta_rule,
     "kda": lambda: delta_rule(128),
 }

@@ -47,7 +47,7 @@ def interpreter(monkeypatch):
 
     from jaxdsa._src.kernels import index_scores, ptx, radix_select, selection, stages
 
-    assert helpers(ptx).keys() - helpers(twins).keys() == {"gather_layout"}
+    assert helpers(ptx).keys() == helpers(twins).keys()
     for name, twin in helpers(twins).items():
         monkeypatch.setattr(ptx, name, twin)
     monkeypatch.setattr(implementation, "target_device", lambda: ("gpu", "NVIDIA H100"))

@@ -75,7 +75,7 @@ def accumulate_index_gradients(
         @pl.when(token < query.shape[0])
         def _() -> None:
             mine, walk = (token, pl.ds(group * TILE, TILE)), TileWalk.of(selection, token)
-            layout, size = ptx.gather_layout(TILE), sizes[token]
+            layout, size = ptx.GATHER_LAYOUT, sizes[token]
             plgpu.copy_gmem_to_smem(query.at[mine], shared.query, shared.query_in)
             ptx.gather_rows(key, walk.only_real(0, walk.load(0, layout)), shared.keys.at[0])
             weight = load_small(weights.at[mine], PER_ROW)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
-from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
+from jaxdsa._src.kernels.selection import TileWalk
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     MATRIX,
@@ -83,11 +83,12 @@ def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: in
     slices = updates.shape[1] // width
 
     def ordered_row_sums(
-        updates: Ref, owners: Ref, selection: TiledSelection, sums: Ref, buffers: Ref
+        updates: Ref, owners: Ref, order: Ref, span: Ref, sums: Ref, buffers: Ref
     ) -> None:
         group, part = block_coordinates(groups, slices)
-        walk, rows = TileWalk.of(selection, group, shared_list=True), group * TILE + _row_numbers()
-        source, layout = updates.at[:, pl.ds(part * width, width)], ptx.gather_layout(TILE)
+        walk = TileWalk(order, first=span[group, 0], ranges=[], steps=span[group, 1])
+        rows = group * TILE + _row_numbers()
+        source, layout = updates.at[:, pl.ds(part * width, width)], ptx.GATHER_LAYOUT
 
         def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             (total, ids), stage = carry, lax.rem(index, 2)
@@ -115,7 +116,7 @@ def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: in
         num_threads=1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(updates, keys.reshape(owners.shape), TiledSelection(order, span), sums)
+    )(updates, keys.reshape(owners.shape), order, span, sums)
 
 
 def _row_numbers() -> jax.Array:

@@ -14,8 +14,6 @@ from jaxdsa._src.kernels.launch import MULTIPROCESSORS, pad_to, round_up
 from jaxdsa._src.kernels.tiles import TILE, load_small
 from jaxdsa._src.sequence.selection import Selection, used_span
 
-_ALL_SLOTS = pl.ds(0, TILE)
-
 
 class TiledSelection(NamedTuple):
     """For N queries, with the batch folded into both queries and rows."""
@@ -54,17 +52,14 @@ class TileWalk:
     backwards: jax.Array | None = None
 
     @classmethod
-    def of(
-        cls, selection: TiledSelection, token: jax.Array, shared_list: bool = False
-    ) -> "TileWalk":
-        """With `shared_list`, the ids are [tiles, 64], and each span is a part of them."""
+    def of(cls, selection: TiledSelection, token: jax.Array) -> "TileWalk":
         ids, span = selection
         first, steps, *bounds = (span[token, column] for column in range(span.shape[1]))
         ranges = []
         for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
             ranges.append((steps, start, stop))
             steps += lax.div(stop - start + TILE - 1, TILE)
-        return cls(ids if ids is None or shared_list else ids.at[token], first, ranges, steps)
+        return cls(None if ids is None else ids.at[token], first, ranges, steps)
 
     def with_a_step(self) -> "TileWalk":
         """The first tile of a query with no keys holds only -1."""
@@ -79,15 +74,15 @@ class TileWalk:
             return step
         return jnp.where(self.backwards == 1, jnp.maximum(self.steps - 1 - step, 0), step)
 
-    def load(self, step: Any, layout: Any, slots: Any = _ALL_SLOTS) -> jax.Array:
+    def load(self, step: Any, layout: Any) -> jax.Array:
         """The ids of a step. Past the last step they are valid but arbitrary, for prefetching."""
         ids, step = None, self.tile(step)
         if self.ids is not None:
             tile = jnp.minimum(self.first + step, self.ids.shape[0] - 1)
-            ids = load_small(self.ids.at[tile, slots], layout)
+            ids = load_small(self.ids.at[tile], layout)
         for first_step, start, stop in self.ranges:
-            rows = plgpu.broadcasted_iota(jnp.int32, (slots.size,), 0, layout=layout)
-            rows += start + (step - first_step) * TILE + slots.start
+            rows = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=layout)
+            rows += start + (step - first_step) * TILE
             rows = jnp.where(rows < stop, rows, -1)
             earlier = jnp.where(step < first_step, -1, 0)  # Pallas cannot select by a scalar.
             ids = rows if ids is None else (ids & earlier) | (rows & ~earlier)

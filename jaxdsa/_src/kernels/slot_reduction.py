@@ -94,7 +94,7 @@ def _multiply_tiles(
 ) -> None:
     """There is room for one tile, so each slice of channels is refilled as soon as it is used."""
     parts, _, width = keys.shape
-    layout = ptx.gather_layout(TILE)
+    layout = ptx.GATHER_LAYOUT
 
     def gather(part: int, ids: jax.Array) -> None:
         ptx.gather_rows(key.at[:, pl.ds(part * width, width)], ids, keys.at[part])

@@ -146,7 +146,7 @@ def accumulate_gradients(
 
 def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> None:
     """One warpgroup gathers the keys and sums them by the logits' gradients."""
-    load_ids = functools.partial(walk.load, layout=ptx.gather_layout(TILE))
+    load_ids = functools.partial(walk.load, layout=ptx.GATHER_LAYOUT)
 
     def keys(index: Any) -> Ref:
         return shared.keys.at[pl.ds(lax.rem(index, _STAGES) * TILE, TILE)]

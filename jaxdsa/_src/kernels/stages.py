@@ -120,11 +120,11 @@ class Stages:
 
     def feed_heads(self, place: jax.Array, heads: Ref, walk: TileWalk) -> None:
         """Zeros for a token with no keys, which may hold NaN."""
-        rows = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ptx.gather_layout(TILE))
+        rows = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ptx.GATHER_LAYOUT)
         self._feed(place, heads, walk.only_real(0, rows), are_keys=False)
 
     def feed_keys(self, place: jax.Array, kv: Ref, walk: TileWalk) -> None:
-        layout = ptx.gather_layout(TILE)
+        layout = ptx.GATHER_LAYOUT
 
         def step(index: jax.Array, ids: jax.Array) -> jax.Array:
             following = walk.load(index + 1, layout)

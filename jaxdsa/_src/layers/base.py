@@ -146,6 +146,7 @@ class Layer(nnx.Module):
 
 def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """[B, T, group, in] and [in, group, out] give [B, T, group, out]."""
+    # With the batch as an axis of its own, XLA transposes the result instead of laying it out.
     folded = jnp.einsum("ngi,igo->ngo", lax.collapse(x, 0, 2), kernel)
     return folded.reshape(*x.shape[:3], -1)
 

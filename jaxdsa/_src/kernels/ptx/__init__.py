@@ -4,8 +4,8 @@ The interpreter cannot run PTX, so `tests/kernels/twins.py` has an array twin of
 """
 
 from jaxdsa._src.kernels.ptx.copies import (
+    GATHER_LAYOUT,
     fetch_image,
-    gather_layout,
     gather_rows,
     landings,
     send_image,
@@ -24,12 +24,12 @@ from jaxdsa._src.kernels.ptx.matrices import (
 from jaxdsa._src.kernels.ptx.runs import IN_ORDER, RUN, count_digits, running_sum, store_at
 
 __all__ = [
+    "GATHER_LAYOUT",
     "IN_ORDER",
     "RUN",
     "add_to_rows",
     "count_digits",
     "fetch_image",
-    "gather_layout",
     "gather_rows",
     "landings",
     "new_row_sums",

@@ -21,28 +21,25 @@ from jaxdsa._src.kernels.tiles import SWIZZLED, TILE
 _PASSING = ".reg .b64 passing; createpolicy.fractional.L2::evict_first.b64 passing, 1.0;"
 _ONE_THREAD = """.reg .b32 thread; .reg .pred one;
     mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
-
-
-def gather_layout(rows: int) -> Any:
-    """The layout of `gather_rows`'s ids. Eight lanes share a row, to read whole 128-byte lines."""
-    return plgpu.Layout.TILED(
-        plgpu.Tiling(((rows,), (rows // 4,), (4,), (1,))),
-        warp_dims=(-4,),
-        lane_dims=(-2, plgpu.Replicated(8)),
-        vector_dim=-1,
-    )
+# Of `gather_rows`'s ids. Eight lanes share a row, to read whole 128-byte lines.
+GATHER_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((TILE,), (TILE // 4,), (4,), (1,))),
+    warp_dims=(-4,),
+    lane_dims=(-2, plgpu.Replicated(8)),
+    vector_dim=-1,
+)
 
 
 def gather_rows(source: Ref, ids: jax.Array, target: Ref, passing: bool = False) -> None:
     """Starts `target[r] = source[ids[r]]`; a negative id reads nothing and writes zeros.
 
-    `source` is in global memory and `target`, of 32 or 64 rows, is an operand buffer. L2 drops
-    `passing` rows first.
+    `source` is in global memory and `target` is an operand buffer of 64 rows. L2 drops `passing`
+    rows first.
     """
-    rows, width = target.shape
+    width = target.shape[1]
     policy, modifier, operand = (_PASSING, ".L2::cache_hint", ", passing") if passing else [""] * 3
 
-    @plgpu.inline_mgpu(arg_types=(READ_ONLY, gather_layout(rows), plgpu.RefType(SWIZZLED)))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, GATHER_LAYOUT, plgpu.RefType(SWIZZLED)))
     def start(_: Any, source: Any, ids: Any, target: Any) -> None:
         group_bytes, line_group_bytes = (2 * stride for stride in strides_of(target)[:2])
         for index, row_id in enumerate(scalars_of(ids)):
@@ -57,7 +54,7 @@ def gather_rows(source: Ref, ids: jax.Array, target: Ref, passing: bool = False)
                 mov.u32 thread, %tid.x; bfe.u32 warp, thread, 5, 2; and.b32 chunk, thread, 7;
                 bfe.u32 row, thread, 3, 2; add.u32 row, row, {index % 2 * 4};
                 xor.b32 to, chunk, row; mad.lo.u32 to, row, 8, to; mad.lo.u32 to, to, 16, $2;
-                mad.lo.u32 to, warp, {rows // 32 * group_bytes}, to;
+                mad.lo.u32 to, warp, {2 * group_bytes}, to;
                 add.u32 to, to, {index // 2 * group_bytes};
                 setp.ge.s32 ok, $1, 0; selp.b32 size, 16, 0, ok; max.s32 id, $1, 0;
                 mad.wide.u32 from, chunk, 16, $0;
@@ -116,7 +113,7 @@ def fetch_image(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> N
             [address_of(ref) for ref in refs],
         )
 
-    fetch(source, target, barriers.at[pl.ds(2 * number, 2)])
+    fetch(source, target, _landing(barriers, number))
 
 
 def landings(count: int) -> Any:
@@ -151,7 +148,7 @@ def signal_landing(barriers: Ref, number: jax.Array) -> None:
         text = "cp.async.mbarrier.arrive.shared.b64 [$0]; mbarrier.arrive.shared.b64 _, [$0];"
         assemble(text, "r", [address_of(ref)])
 
-    signal(barriers.at[pl.ds(2 * number, 2)])
+    signal(_landing(barriers, number))
 
 
 def wait_for_landing(barriers: Ref, number: jax.Array, earlier_landings: jax.Array) -> None:
@@ -164,4 +161,8 @@ def wait_for_landing(barriers: Ref, number: jax.Array, earlier_landings: jax.Arr
             [address_of(ref), parity.registers.item()],
         )
 
-    wait(barriers.at[pl.ds(2 * number, 2)], earlier_landings & 1)
+    wait(_landing(barriers, number), earlier_landings & 1)
+
+
+def _landing(barriers: Ref, number: jax.Array) -> Ref:
+    return barriers.at[pl.ds(2 * number, 2)]
