@@ -76,3 +76,12 @@ def store_at(target, places, values):
 
 def swap_pairs(matrix):
     return matrix.reshape(-1, 2)[:, ::-1].reshape(matrix.shape)
+
+
+def widen(matrix):
+    return matrix.astype(jnp.float32)
+
+
+def keep_columns(matrix, start, stop):
+    column = jnp.arange(matrix.shape[1])
+    return jnp.where((start[:, None] <= column) & (column < stop[:, None]), matrix, 0)

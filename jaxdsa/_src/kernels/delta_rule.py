@@ -10,7 +10,7 @@ from jaxdsa._src.kernels.delta.channel_gradients import channel_gradients
 from jaxdsa._src.kernels.delta.chunks import WIDTH, Padding, Prepared
 from jaxdsa._src.kernels.delta.head_gradients import head_gradients
 from jaxdsa._src.kernels.delta.prepare import prepare_chunks
-from jaxdsa._src.kernels.delta.prepared_gradients import Scanned, prepared_gradients
+from jaxdsa._src.kernels.delta.scanned import Scanned
 from jaxdsa._src.kernels.launch import launches_kernels, pad_to, round_up
 from jaxdsa._src.sequence.recurrence import CHUNK, PADDING, DeltaInputs, DeltaOptions
 from jaxdsa._src.sequence.selection import fold_batch
@@ -48,10 +48,9 @@ def backward(
         stream._replace(value=d_out), padding, _to_kernel(d_final)
     )
     scanned = Scanned(d_out, d_errors, updates, states, d_states)
-    given, d_value = prepared_gradients(scanned, stream.value, stream.table, padding)
     to_inputs = channel_gradients if inputs.per_channel else head_gradients
     folded = jax.tree.map(fold_batch, prepared)
-    found = to_inputs(_fold_inputs(inputs)[0], padding.count, folded, given, options)
+    found = to_inputs(_fold_inputs(inputs)[0], padding.count, folded, scanned, options)
 
     def summed(terms: Any, parameter: Any) -> Any:
         if parameter is None:
@@ -61,7 +60,7 @@ def backward(
 
     gradients = (
         *(_unfold(_sum_groups(d, x), x) for d, x in zip(found[:2], inputs, strict=False)),
-        *map(_unfold, (d_value, found.gate, found.beta), inputs[2:5]),
+        *map(_unfold, found[2:5], inputs[2:5]),
         *map(summed, found[5:7], inputs[5:7]),
         None,
     )

@@ -1,4 +1,4 @@
-"""What the delta rule's kernels share: a block's chunk, its table of factors, masks and stores."""
+"""What the delta rule's kernels share: a block's chunk, its table of factors, loads and stores."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.kernels import ptx
 from jaxdsa._src.kernels.compat import Ref, store_small
+from jaxdsa._src.kernels.delta import masks
 from jaxdsa._src.kernels.tiles import (
     MATRIX,
     PER_COLUMN,
@@ -111,7 +113,7 @@ def set_table_row(table: Ref, row: int, values: jax.Array) -> None:
     store_small(table_row(table, row, len(values) // TILE), values)
 
 
-def by_row(table: Ref, row: int) -> jax.Array:
+def by_row(table: Ref, row: Any) -> jax.Array:
     return load_small(table_row(table, row), PER_ROW)
 
 
@@ -124,8 +126,13 @@ def times_rows(matrix: jax.Array, factors: jax.Array) -> jax.Array:
     return matrix * across_columns(factors, matrix.shape[1])
 
 
+def read_narrow(tile: Ref) -> jax.Array:
+    return plgpu.load(tile, layout=MATRIX)
+
+
 def read(tile: Ref) -> jax.Array:
-    return plgpu.load(tile, layout=MATRIX).astype(jnp.float32)
+    narrow = read_narrow(tile)
+    return ptx.widen(narrow) if tile.dtype == jnp.bfloat16 else narrow.astype(jnp.float32)
 
 
 def write(tile: Ref, matrix: jax.Array) -> None:
@@ -148,41 +155,12 @@ def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
 
     @pl.when(padded > 0)
     def _() -> None:
-        role = across_columns(load_small(roles, PER_ROW), TILE)
+        real = masks.whole_rows(load_small(roles, PER_ROW) != PADDING)
         for tile in tiles:
             for half in HALVES[: tile.shape[1] // TILE]:
                 part = tile.at[:, half]
-                write(part, jnp.where(role == PADDING, 0.0, read(part)))
+                write(part, real.keep(read_narrow(part)))
         plgpu.commit_smem()
-
-
-def positions() -> tuple[jax.Array, jax.Array]:
-    """The row and the column of each entry of a 64 x 64 matrix."""
-    # A zero that no compiler can see through, so that no part of a mask is a constant. ptxas 13.0
-    # leaves a constant register of a left operand unset if two products share that operand.
-    zero = lax.shift_right_logical(lax.optimization_barrier(lax.axis_index("block")), jnp.int32(30))
-    row, column = (
-        plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=x) for x in (PER_ROW, PER_COLUMN)
-    )
-    return plgpu.layout_cast(across_columns(row + zero, TILE), MATRIX), down_rows(column, TILE)
-
-
-def as_operand(mask: jax.Array, dtype: Any, one: float = 1.0) -> jax.Array:
-    return jnp.where(mask, jnp.float32(one), jnp.float32(0)).astype(dtype)
-
-
-def spans(token: jax.Array, other: jax.Array, half: Any) -> jax.Array:
-    """Whether `other` decays what passes between `token` and the middle of its block.
-
-    Blocks are aligned, and twice `half` long. The middle is the end of the first half.
-    """
-    in_second_half = token & half > 0
-    return ((token ^ other) < half) & (in_second_half ^ (other > token))
-
-
-def meet(row: jax.Array, column: jax.Array, half: Any) -> jax.Array:
-    """Whether two tokens lie in different halves of one block."""
-    return (row ^ column) & -half == half
 
 
 def tile_buffers(count: int, dtype: Any) -> list[Any]:

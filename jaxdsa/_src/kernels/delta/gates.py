@@ -8,7 +8,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.delta.chunks import Chunk, as_operand, positions
+from jaxdsa._src.kernels.delta import masks
+from jaxdsa._src.kernels.delta.chunks import Chunk
 from jaxdsa._src.kernels.tiles import (
     LOG2_E,
     PER_COLUMN,
@@ -78,17 +79,16 @@ def as_exponents(log_decay: jax.Array) -> jax.Array:
     return (log_decay * (LOG2_E * _LIFT)).astype(jnp.float16)
 
 
-def decay_over(spans: jax.Array, exponents: Ref) -> jax.Array:
+def decay_over(spans: masks.Mask, exponents: Ref) -> jax.Array:
     """Sums each row's span directly: nothing cancels, so no decay is too strong."""
-    return jnp.exp2(sum_of_products([(as_operand(spans, jnp.float16, 1 / _LIFT), exponents)]))
+    return jnp.exp2(sum_of_products([(spans.as_operand(jnp.float16, 1 / _LIFT), exponents)]))
 
 
 def decay_between_tokens(log_decay: jax.Array, scratch: Ref) -> jax.Array:
     """From one log decay for each row, repeated across the columns. 1 above the diagonal."""
-    row, column = positions()
-    scratch[...] = as_exponents(jnp.where(row > column, log_decay, 0.0))
+    scratch[...] = masks.earlier().keep(as_exponents(log_decay))
     plgpu.commit_smem()
-    return decay_over(column <= row, scratch)
+    return decay_over(masks.earlier(or_same=True), scratch)
 
 
 def _activate(z: jax.Array, rate: jax.Array, lower_bound: float | None) -> tuple[jax.Array, ...]:

@@ -1,22 +1,24 @@
-"""The kernel that takes the gradients of what was prepared back to inputs with a decay per head."""
+"""The kernel that takes both scans' results back to inputs with a decay per head.
 
-from typing import Any
+Two blocks share a multiprocessor, so that one computes while the other loads. That leaves each six
+buffers for ten operands: the later ones arrive in buffers that have had their last use.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref, store_small
-from jaxdsa._src.kernels.delta import chunks
+from jaxdsa._src.kernels.delta import chunks, masks
 from jaxdsa._src.kernels.delta.chunks import (
     HALVES,
     WIDTH,
     Chunk,
     Prepared,
-    as_operand,
     by_column,
     by_row,
-    positions,
     read,
     send,
     sum_rows,
@@ -24,7 +26,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     write,
 )
 from jaxdsa._src.kernels.delta.gates import Gate, decay_between_tokens
-from jaxdsa._src.kernels.delta.prepared_gradients import D_BETA, D_DECAY, PreparedGradients
+from jaxdsa._src.kernels.delta.scanned import Scanned, diagonal, over_values, pull_back_values
 from jaxdsa._src.kernels.tiles import (
     PER_ROW,
     TILE,
@@ -36,12 +38,38 @@ from jaxdsa._src.kernels.tiles import (
 )
 from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions
 
+# The rows of a block's vectors. The last three are gradients of logarithms of decays.
+_LOG_DECAY, _D_WHOLE, _D_FROM_START, _D_TO_END = range(4)
+
+
+class _Shared(NamedTuple):
+    updates: Ref  # Then the gradients of the scores and the overlaps.
+    d_errors: Ref  # Then the keys' gradient.
+    states: Ref  # Two. Then the queries and the values.
+    d_states: Ref  # Two. Then the keys and the output's gradient, and then the queries' gradient.
+    exponents: Ref
+    vectors: Ref
+    arrived: Ref
+    refilled: Ref  # One for the `d_states`, and one for the `states`.
+
+
+class _Factors(NamedTuple):
+    """The rows of a chunk's table."""
+
+    query: jax.Array
+    read: jax.Array
+    write: jax.Array
+    beta: jax.Array
+    query_norm: jax.Array
+    key_norm: jax.Array
+    whole_decay: jax.Array
+
 
 def head_gradients(
     inputs: DeltaInputs,
     padded: jax.Array,
     prepared: Prepared,
-    given: PreparedGradients,
+    scanned: Scanned,
     options: DeltaOptions,
 ) -> DeltaInputs:
     """Those of queries and keys are for each of H heads, and those of a_log for each token."""
@@ -51,46 +79,34 @@ def head_gradients(
         inputs: DeltaInputs,
         padded: Ref,
         table: Ref,
-        given: PreparedGradients,
+        scanned: Scanned,
         d_query: Ref,
         d_key: Ref,
+        d_value: Ref,
         per_token: Ref,
         *scratch: Ref,
     ) -> None:
-        query, key, d_decayed, d_read, d_write, pairs, exponents, terms, vectors, arrived = scratch
-        chunk = Chunk.of_block(tokens, heads)
-        sources = inputs.query, inputs.key, given.query, given.read_key, given.write_key
-        for source, target in zip(sources, scratch, strict=False):
-            plgpu.copy_gmem_to_smem(chunk.of(source), target, arrived)
-        chunks.fetch_halves(chunk.of(given.pairs), pairs, arrived)
-        table, d_table = chunk.entry(table), chunk.entry(given.table)
-        factors = [by_row(table, row) for row in range(chunks.DECAY + 1)]
-        query_factor, read_factor, write_factor, beta, query_norm, key_norm, whole_decay = factors
-        d_beta = by_row(d_table, D_BETA)
-        d_whole = whole_decay * sum_rows(by_column(d_table, D_DECAY, len(HALVES)))
-        roles = load_small(inputs.roles.at[chunk.tokens], PER_ROW)
-        gate = Gate.of(load_small(chunk.of(inputs.gate), PER_ROW), roles, inputs, chunk, options)
-        row, column = positions()
-        chunks.set_table_row(vectors, 0, gate.log_decay)
-        from_start = jnp.exp(sum_rows(jnp.where(column <= row, by_column(vectors, 0), 0.0)))
-        decay = decay_between_tokens(across_columns(gate.log_decay, TILE), exponents)
-        decay *= by_column(table, chunks.KEY_NORM)
-        has_padding = padded[chunk.number]
-        plgpu.barrier_wait(arrived)
-        chunks.clear_padding(has_padding, inputs.roles.at[chunk.tokens], query, key)
+        shared, chunk = _Shared(*scratch), Chunk.of_block(tokens, heads)
+        (query, value), (key, d_out), vectors = shared.states, shared.d_states, shared.vectors
+        _fetch_scanned(scanned, chunk, shared)
+        table, has_padding = chunk.entry(table), padded[chunk.number]
+        factors = _Factors._make(by_row(table, row) for row in range(chunks.DECAY + 1))
+        roles, raw = inputs.roles.at[chunk.tokens], load_small(chunk.of(inputs.gate), PER_ROW)
+        gate = Gate.of(raw, load_small(roles, PER_ROW), inputs, chunk, options)
+        row, column = masks.positions()
+        chunks.set_table_row(vectors, _LOG_DECAY, gate.log_decay)
+        from_start = jnp.exp(
+            sum_rows(jnp.where(column <= row, by_column(vectors, _LOG_DECAY), 0.0))
+        )
 
-        # From here on these are gradients of plain products of the inputs.
-        d_scores, d_overlaps = pairs
-        scaled = times_rows(read(d_scores) * decay, query_norm * options.scale)
-        write(d_scores, jnp.where(column <= row, scaled, 0.0))
-        d_exponents = scaled * sum_of_products([(query, transposed(key))])
-        scaled = jnp.where(column < row, times_rows(read(d_overlaps) * decay, key_norm), 0.0)
-        write(d_overlaps, times_rows(scaled, beta))
-        scaled *= sum_of_products([(key, transposed(key))])
-        d_beta += sum_rows(scaled)
-        terms_of_pairs = jnp.where(column < row, d_exponents + times_rows(scaled, beta), 0.0)
-        write(terms, terms_of_pairs)
-        plgpu.commit_smem()
+        def refill(number: int, sources: tuple[Ref, Ref], targets: Ref) -> None:
+            plgpu.commit_smem()  # Every warp is done with the targets.
+            for source, target in zip(sources, targets, strict=True):
+                plgpu.copy_gmem_to_smem(chunk.of(source), target, shared.refilled.at[number])
+
+        def admit(number: int, targets: Ref) -> None:
+            plgpu.barrier_wait(shared.refilled.at[number])
+            chunks.clear_padding(has_padding, roles, *targets)
 
         def finish(total: jax.Array, x: Ref, norm: jax.Array, tile: Ref, target: Ref) -> None:
             if options.normalize:
@@ -98,42 +114,103 @@ def head_gradients(
             write(tile, total)
             send((tile, chunk.of(target)))
 
-        total = times_rows(read(d_decayed), query_factor)
-        d_from_start = sum_rows(total * read(query))
-        total = sum_of_products([(d_scores, key)], plus=total)
-        finish(total, query, query_norm, d_decayed, d_query)
+        plgpu.barrier_wait(shared.arrived)
+        d_whole = diagonal(over_values(shared.states, [*map(transposed, shared.d_states)]))
+        d_written = over_values(_halves(shared.updates), shared.d_states)
+        refill(0, (inputs.key, scanned.d_out), shared.d_states)
+        chunks.set_table_row(vectors, _D_WHOLE, d_whole * factors.whole_decay)
+        admit(0, shared.d_states)
+        of_key = times_rows(d_written, factors.write)
+        chunks.set_table_row(vectors, _D_TO_END, sum_rows(of_key * read(key)))
+        negated = over_values(_halves(shared.d_errors), shared.states)
+        along_key = -sum_rows(negated * read(key))
+        of_key -= times_rows(negated, factors.read)
+        d_beta = along_key * factors.key_norm * from_start
+        decay = decay_between_tokens(across_columns(gate.log_decay, TILE), shared.exponents)
+        decay *= by_column(table, chunks.KEY_NORM)
+        d_beta += _pair_gradients(shared, decay, factors, options.scale)
+        d_scores, d_overlaps = _halves(shared.updates)
 
-        along_key = sum_rows(read(d_read) * read(key))
-        d_beta += along_key * key_norm * from_start
-        chunks.set_table_row(vectors, 0, d_from_start + along_key * read_factor)
-        chunks.set_table_row(vectors, 1, sum_rows(read(d_write) * read(key)) * write_factor)
-        total = times_rows(read(d_read), read_factor) + times_rows(read(d_write), write_factor)
-        products = (d_overlaps, key), (transposed(d_overlaps), key), (transposed(d_scores), query)
-        finish(sum_of_products(products, plus=total), key, key_norm, d_read, d_key)
+        of_query = times_rows(over_values(_halves(d_out), shared.states), factors.query)
+        refill(1, (inputs.query, inputs.value), shared.states)
+        products = (d_overlaps, key), (transposed(d_overlaps), key)
+        of_key = sum_of_products(products, plus=of_key)
+        admit(1, shared.states)
+        d_from_start = sum_rows(of_query * read(query)) + along_key * factors.read
+        chunks.set_table_row(vectors, _D_FROM_START, d_from_start)
+        of_query = sum_of_products([(d_scores, key)], plus=of_query)
+        finish(of_query, query, factors.query_norm, d_out, d_query)
+        d_beta += pull_back_values(shared.d_errors, value, factors.beta)
+        send((value, chunk.of(d_value)))
+        of_key = sum_of_products([(transposed(d_scores), query)], plus=of_key)
+        finish(of_key, key, factors.key_norm, shared.d_errors, d_key)
 
-        # A token's decay acts on every span that holds it.
-        row, column = positions()
-        spanning = sum_of_products([(as_operand(column < row, terms.dtype), transposed(terms))])
-        spanning = jnp.where(column >= row, spanning + by_column(vectors, 0), by_column(vectors, 1))
-        for place, values in enumerate((d_beta, *gate.pull_back(sum_rows(spanning) + d_whole))):
+        for place, values in enumerate((d_beta, *gate.pull_back(_log_decay_gradient(shared)))):
             if values is not None:
                 store_small(per_token.at[place, chunk.head, chunk.tokens], values)
         chunks.wait_until_sent()
 
     gated = inputs.a_log is not None
-    out_type: list[Any] = [jax.ShapeDtypeStruct(inputs.value.shape, dtype)] * 2
+    out_type: list[Any] = [jax.ShapeDtypeStruct(inputs.value.shape, dtype)] * 3
     out_type += [jax.ShapeDtypeStruct((2 + gated, heads, tokens), jnp.float32)]
-    scratch = [
-        *[operand_buffer((TILE, WIDTH), dtype)] * 5,
-        chunks.tile_buffers(2, dtype),
-        operand_buffer((TILE, TILE), jnp.float16),
-        operand_buffer((TILE, TILE), dtype),
-        plgpu.SMEM((1, WIDTH), jnp.float32),
-        plgpu.Barrier(num_arrivals=7),
-    ]
-    d_query, d_key, per_token = chunks.launch_over_chunks(
+    wide = operand_buffer((TILE, WIDTH), dtype)
+    scratch = _Shared(
+        updates=wide,
+        d_errors=wide,
+        states=[wide] * 2,
+        d_states=[wide] * 2,
+        exponents=operand_buffer((TILE, TILE), jnp.float16),
+        vectors=plgpu.SMEM((2, WIDTH), jnp.float32),
+        arrived=plgpu.Barrier(num_arrivals=6),
+        refilled=plgpu.Barrier(num_arrivals=2, num_barriers=2),
+    )
+    *of_tokens, per_token = chunks.launch_over_chunks(
         delta_head_gradients, inputs.value, out_type, scratch
-    )(inputs._replace(value=None, beta=None), padded, prepared.table, given)
+    )(inputs._replace(beta=None), padded, prepared.table, scanned)
     d_beta, d_gate, *rate_terms = per_token.mT
     d_parameters = (rate_terms[0], d_gate) if gated else (None, None)
-    return DeltaInputs._make((d_query, d_key, None, d_gate, d_beta, *d_parameters, None))
+    return DeltaInputs._make((*of_tokens, d_gate, d_beta, *d_parameters, None))
+
+
+def _halves(buffer: Ref) -> list[Ref]:
+    return [buffer.at[:, half] for half in HALVES]
+
+
+def _fetch_scanned(scanned: Scanned, chunk: Chunk, shared: _Shared) -> None:
+    plgpu.copy_gmem_to_smem(chunk.of(scanned.updates), shared.updates, shared.arrived)
+    plgpu.copy_gmem_to_smem(chunk.of(scanned.d_errors), shared.d_errors, shared.arrived)
+    for source, targets in (scanned.states, shared.states), (scanned.d_states, shared.d_states):
+        for part, target in enumerate(targets):
+            plgpu.copy_gmem_to_smem(chunk.state(source, part), target, shared.arrived)
+
+
+def _pair_gradients(
+    shared: _Shared, decay: jax.Array, factors: _Factors, scale: float
+) -> jax.Array:
+    """Replaces the updates by the gradients of plain products of the inputs. Gives beta's part."""
+    (key, d_out), (d_scores, d_overlaps) = shared.d_states, _halves(shared.updates)
+    updates = [*map(transposed, _halves(shared.updates))]
+    of_scores = over_values(_halves(d_out), updates) * decay
+    of_scores = times_rows(of_scores, factors.query_norm * scale).astype(d_scores.dtype)
+    of_overlaps = over_values(_halves(shared.d_errors), updates) * decay
+    row, column = masks.positions()
+    of_overlaps = jnp.where(column < row, times_rows(of_overlaps, -factors.key_norm), 0.0)
+    write(d_scores, masks.earlier(or_same=True).keep(of_scores))
+    write(d_overlaps, times_rows(of_overlaps, factors.beta))
+    plgpu.commit_smem()
+    return sum_rows(of_overlaps * sum_of_products([(key, transposed(key))]))
+
+
+def _log_decay_gradient(shared: _Shared) -> jax.Array:
+    """A token's decay acts on every span that holds it."""
+    query, key, vectors = shared.states[0], shared.d_states[0], shared.vectors
+    d_scores, d_overlaps = _halves(shared.updates)
+    of_scores = read(d_scores) * sum_of_products([(query, transposed(key))])
+    terms = d_scores
+    write(terms, of_scores + read(d_overlaps) * sum_of_products([(key, transposed(key))]))
+    plgpu.commit_smem()
+    spanning = sum_of_products([(masks.earlier().as_operand(terms.dtype), transposed(terms))])
+    row, column = masks.positions()
+    spanning += by_column(vectors, _D_FROM_START)
+    spanning = jnp.where(column >= row, spanning, by_column(vectors, _D_TO_END))
+    return sum_rows(spanning + by_column(vectors, _D_WHOLE))

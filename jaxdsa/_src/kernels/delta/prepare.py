@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref
-from jaxdsa._src.kernels.delta import chunks
+from jaxdsa._src.kernels.delta import chunks, masks
 from jaxdsa._src.kernels.delta.chunks import (
     HALVES,
     LEVELS,
@@ -17,18 +17,16 @@ from jaxdsa._src.kernels.delta.chunks import (
     Chunk,
     Prepared,
     by_column,
-    meet,
-    positions,
     read,
     send,
     set_table_row,
-    spans,
     sum_rows,
     times_rows,
     wait_until_sent,
     write,
 )
 from jaxdsa._src.kernels.delta.gates import Gate, as_exponents, decay_between_tokens, decay_over
+from jaxdsa._src.kernels.delta.masks import positions
 from jaxdsa._src.kernels.tiles import (
     MATRIX,
     PER_COLUMN,
@@ -158,7 +156,6 @@ def _decay_operands(
     options: DeltaOptions,
 ) -> None:
     """Stores the exponents, and sends the queries and keys as the state sees them."""
-    row, column = positions()
     for number, half in enumerate(HALVES):
         raw, exponents = read(shared.gate[number]), shared.fine[number]
         gate = Gate.of(raw, across_columns(roles, TILE), inputs, chunk, options, half)
@@ -166,7 +163,8 @@ def _decay_operands(
         whole = plgpu.layout_cast(gate.log_decay.sum(axis=0), PER_COLUMN)
         set_table_row(shared.table, chunks.DECAY + number, jnp.exp(whole))
         plgpu.commit_smem()
-        from_start, to_end = (decay_over(x, exponents) for x in (column <= row, column > row))
+        from_start = decay_over(masks.earlier(or_same=True), exponents)
+        to_end = decay_over(masks.later(), exponents)
         query, key = read(shared.query[number]), read(shared.key[number])
         wait_until_sent()
         copies = []
@@ -183,43 +181,41 @@ def _channel_pairs(shared: _Shared) -> tuple[jax.Array, jax.Array]:
     """
 
     def add_level(level: jax.Array, pairs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-        (row, column), half, queries = positions(), lax.shift_left(jnp.int32(1), level), []
+        half, queries = lax.shift_right_logical(jnp.int32(TILE // 2), level), []
         for number in range(len(HALVES)):
-            decay = decay_over(spans(row, column, half), shared.fine[number])
+            decay = decay_over(masks.spans(half), shared.fine[number])
             write(shared.decayed[number], read(shared.key[number]) * decay)
             queries.append((read(shared.query[number]) * decay).astype(shared.query[0].dtype))
         plgpu.commit_smem()
-        keys, wanted = shared.decayed[:2], meet(row, column, half)
+        # Largest first, so that a pair keeps the product of its smallest block.
+        (row, column), keys = positions(), shared.decayed[:2]
+        wanted = ((row >> 1) ^ (column >> 1)) & -half == 0
         products = (
             sum_of_products(list(zip(left, map(transposed, keys), strict=True)))
             for left in (queries, keys)
         )
         return tuple(jnp.where(wanted, new, old) for new, old in zip(products, pairs, strict=True))
 
-    tiles = zip(shared.query, shared.key, strict=True)
-    low, high = (read(query) * read(key) for query, key in tiles)
-    start = plgpu.layout_cast(across_columns(sum_rows(low + high), TILE), MATRIX)
     wait_until_sent()
-    scores, overlaps = lax.fori_loop(0, LEVELS, add_level, (start, full((TILE, TILE), 0, MATRIX)))
+    scores, overlaps = lax.fori_loop(0, LEVELS, add_level, (full((TILE, TILE), 0, MATRIX),) * 2)
+    plain = sum_of_products(list(zip(shared.query, map(transposed, shared.key), strict=True)))
     row, column = positions()
-    return jnp.where(column <= row, scores, 0.0), jnp.where(column < row, overlaps, 0.0)
+    own = jnp.where(column == row, plain, 0.0)
+    return jnp.where(column < row, scores, own), jnp.where(column < row, overlaps, 0.0)
 
 
 def _invert(lower: jax.Array, scratch: Ref) -> jax.Array:
     """`(I + lower)^-1`, by joining diagonal blocks in pairs. No power of `lower` is formed."""
     given, current = scratch
-    write(given, lower)
+    write(given, -lower)
 
     def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
         write(current, inverse)
         plgpu.commit_smem()
-        corner = jnp.where(
-            meet(*positions(), lax.shift_left(jnp.int32(1), level)),
-            -sum_of_products([(current, given)]),
-            0.0,
-        )
-        return sum_of_products([(corner.astype(current.dtype), current)], plus=inverse)
+        product = sum_of_products([(current, given)]).astype(current.dtype)
+        corner = masks.other_half(lax.shift_left(jnp.int32(1), level)).keep(product)
+        return sum_of_products([(corner, current)], plus=inverse)
 
     row, column = positions()
-    pairs = jnp.where(row == column, 1.0, jnp.where(meet(row, column, 1), -lower, 0.0))
+    pairs = jnp.where(row == column, 1.0, jnp.where(row ^ column == 1, -lower, 0.0))
     return lax.fori_loop(1, LEVELS, join, plgpu.layout_cast(pairs, MATRIX))

@@ -19,8 +19,8 @@ from jaxdsa._src.kernels.ptx.matrices import (
     new_row_sums,
     read_row_sums,
     store_rows,
-    swap_pairs,
 )
+from jaxdsa._src.kernels.ptx.registers import keep_columns, swap_pairs, widen
 from jaxdsa._src.kernels.ptx.runs import IN_ORDER, RUN, count_digits, running_sum, store_at
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "count_digits",
     "fetch_image",
     "gather_rows",
+    "keep_columns",
     "landings",
     "new_row_sums",
     "read_row_sums",
@@ -43,4 +44,5 @@ __all__ = [
     "swap_pairs",
     "wait_for_gathers",
     "wait_for_landing",
+    "widen",
 ]

@@ -1,4 +1,4 @@
-"""A matrix in registers, added or stored to scattered rows, or shuffled."""
+"""A matrix in registers, added or stored to scattered rows."""
 
 from typing import Any
 
@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import vector
 
 from jaxdsa._src.kernels.compat import Ref
 from jaxdsa._src.kernels.ptx.assembly import (
@@ -49,20 +47,6 @@ def read_row_sums(sums: jax.Array, stored: bool) -> jax.Array:
     if stored:
         places = places.reshape(-1, 4, 4, 2).swapaxes(1, 2)
     return sums[:, places.ravel()]
-
-
-def swap_pairs(matrix: jax.Array) -> jax.Array:
-    """Swaps columns 2i and 2i + 1, which one thread holds in one register pair."""
-    result = plgpu.ShapeDtypeStruct(matrix.shape, matrix.dtype, layout=MATRIX)
-
-    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
-    def swap(_: Any, matrix: Any) -> Any:
-        registers = np.empty_like(matrix.registers)
-        for place, pair in np.ndenumerate(matrix.registers):
-            registers[place] = vector.shuffle(pair, pair, [1, 0])
-        return FragmentedArray(_registers=registers, _layout=matrix.layout, _is_signed=None)
-
-    return swap(matrix)
 
 
 def _to_rows(

@@ -1,0 +1,38 @@
+"""What the two scans leave for the last backward kernel, and how that kernel reads it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.delta.chunks import read, sum_rows, times_rows, write
+from jaxdsa._src.kernels.delta.masks import positions
+from jaxdsa._src.kernels.tiles import sum_of_products
+
+
+class Scanned(NamedTuple):
+    d_out: Any  # [N, H, V]
+    d_errors: Any
+    updates: Any
+    states: Any  # [chunk * H, V, K]
+    d_states: Any
+
+
+def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> jax.Array:
+    """A product over the value channels. Each operand comes in two halves of them."""
+    return sum_of_products(list(zip(left, right, strict=True)))
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    row, column = positions()
+    return sum_rows(jnp.where(row == column, matrix, 0.0))
+
+
+def pull_back_values(d_errors: Ref, values: Ref, beta: jax.Array) -> jax.Array:
+    """Replaces the values by their gradient, and gives their part of beta's."""
+    d_weighted = read(d_errors)
+    d_beta = sum_rows(d_weighted * read(values))
+    write(values, times_rows(d_weighted, beta))
+    return d_beta
