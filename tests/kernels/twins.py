@@ -62,7 +62,7 @@ def fetch_image(source, target, barriers, number):
 
 
 def count_digits(bins, digits):
-    bins[...] = bins[...].at[jnp.minimum(digits, bins.shape[0])].add(1, mode="drop")
+    bins[...] = bins[...].at[jnp.minimum(digits, bins.shape[0] - 1)].add(1)
 
 
 def running_sum(warp_sums, run):

@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     real: jax.Array
 
 
-Sweep = Callable[[Callable[[Any, _Run], Any], Any], Any]
+Sweep = Callable[[Callable[[Any, _Run], Any], Any, Any], Any]
 
 
 def keep_best(
@@ -87,11 +87,11 @@ def keep_best(
                     ptx.store_at(ranks.at[query], places, run.ranks)
                 return filled + added
 
-            sweep(append, jnp.int32(0))
+            sweep(append, jnp.int32(0), ptx.IN_ORDER)
 
     plgpu.kernel(
         indexer_select,
-        scratch_types=[plgpu.SMEM((ptx.RUN,), jnp.int32), plgpu.SMEM((4,), jnp.int32)],
+        scratch_types=[plgpu.SMEM((ptx.RUN + 1,), jnp.int32), plgpu.SMEM((4,), jnp.int32)],
         grid=(blocks,),
         grid_names=("block",),
     )(new, old, queries, ranks, rows)
@@ -106,9 +106,9 @@ def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Swee
     if old is not None:
         sources.append((old.ranks.at[query], 0, old.rows.at[query], 0, old.count[query]))
 
-    def sweep(visit: Callable[[Any, _Run], Any], state: Any) -> Any:
+    def sweep(visit: Callable[[Any, _Run], Any], state: Any, layout: Any) -> Any:
         for source in sources:
-            state = _fold_runs(visit, state, *source)
+            state = _fold_runs(visit, state, layout, *source)
         return state
 
     return sweep, sum(stop - start for *_, start, stop in sources)
@@ -117,6 +117,7 @@ def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Swee
 def _fold_runs(
     visit: Callable[[Any, _Run], Any],
     state: Any,
+    layout: Any,
     ranks: Ref,
     shift: Any,
     rows: Ref,
@@ -127,10 +128,12 @@ def _fold_runs(
 
     def step(number: jax.Array, state: Any) -> Any:
         first = aligned + number * ptx.RUN
-        place = plgpu.broadcasted_iota(jnp.int32, (ptx.RUN,), 0, layout=ptx.IN_ORDER)
-        names = load_small(rows.at[pl.ds(first, ptx.RUN)], ptx.IN_ORDER)
+        place = plgpu.broadcasted_iota(jnp.int32, (ptx.RUN,), 0, layout=layout)
+        names = load_small(rows.at[pl.ds(first, ptx.RUN)], layout)
+        # It is aligned already, but the compiler must see that to load 16 bytes at a time.
+        column = (first + shift) & -KEY_ALIGNMENT
         run = _Run(
-            load_small(ranks.at[pl.ds(first + shift, ptx.RUN)], ptx.IN_ORDER),
+            load_small(ranks.at[pl.ds(column, ptx.RUN)], layout),
             lax.bitcast_convert_type(names, jnp.uint32),
             (place >= start - first) & (place < stop - first),
         )
@@ -144,6 +147,7 @@ def _find_last(
     sweep: Sweep, count: jax.Array, topk: int, bins: Ref, warp_sums: Ref
 ) -> tuple[jax.Array, jax.Array]:
     """A bound on (rank, row) that exactly `min(count, topk)` candidates do not pass."""
+    histogram = bins.at[: ptx.RUN]
 
     def narrow(
         value_of: Callable[[_Run], tuple[jax.Array, jax.Array]], wanted: Any, left: Any
@@ -156,14 +160,14 @@ def _find_last(
 
             def count_run(nothing: None, run: _Run) -> None:
                 value, competes = value_of(run)
-                # A value below `low` wraps round to a digit that has no bin.
+                # A value below `low` wraps round to a digit for the spare bin.
                 ptx.count_digits(bins, jnp.where(competes, (value - low) >> shift, _LAST))
 
-            store_small(bins, plgpu.layout_cast(jnp.zeros(ptx.RUN, jnp.int32), ptx.IN_ORDER))
+            store_small(histogram, plgpu.layout_cast(jnp.zeros(ptx.RUN, jnp.int32), ptx.IN_ORDER))
             plgpu.commit_smem()
-            sweep(count_run, None)
+            sweep(count_run, None, ptx.INTERLEAVED)
             plgpu.commit_smem()
-            counts = load_small(bins, ptx.IN_ORDER)
+            counts = load_small(histogram, ptx.IN_ORDER)
             reached, _ = ptx.running_sum(warp_sums, counts)
             short, started = reached < wanted, reached - counts < wanted
             digit, before, through = (

@@ -18,6 +18,8 @@ from jaxdsa._src.training.batches import Batch
 from jaxdsa._src.training.model import LanguageModel, Mean
 
 _MOST_HELD_OUT_BATCHES = 64
+# Products go to cuBLAS: trying XLA's own kernels for each doubles the wait for the first step.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class StageTrainer:
@@ -35,7 +37,7 @@ class StageTrainer:
         def as_model(parameters: dict[str, jax.Array]) -> LanguageModel:
             return nnx.merge(graph, jax.tree.unflatten(structure, [parameters[x] for x in names]))
 
-        @jax.jit(donate_argnums=(0, 1), out_shardings=jax.P())
+        @jax.jit(donate_argnums=(0, 1), out_shardings=jax.P(), compiler_options=_COMPILER_OPTIONS)
         def step(parameters: Any, state: Any, batch: Batch) -> tuple[Any, Any, dict[str, Mean]]:
             gradients, means = jax.grad(lambda x: as_model(x)(batch), has_aux=True)(parameters)
             updates, state = optimizer.update(gradients, state, parameters)
@@ -117,7 +119,7 @@ def evaluate(model: LanguageModel, stage: Stage, batches: Iterable[Batch]) -> di
     return _values(jax.tree.map(lambda *parts: sum(parts), *means))
 
 
-@jax.jit
+@jax.jit(compiler_options=_COMPILER_OPTIONS)
 def _measure(model: LanguageModel, batch: Batch) -> dict[str, Mean]:
     return model(batch)[1]
 

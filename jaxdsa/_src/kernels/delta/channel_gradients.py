@@ -58,6 +58,7 @@ class _Tiles(NamedTuple):
     gate: Ref
     exponents: Ref
     vectors: Ref  # What the norms' gradients need from each warpgroup, and the state's decay's.
+    table: Ref
     gate_in: Ref
     arrived: Ref
 
@@ -89,32 +90,32 @@ def channel_gradients(
         tiles = _Tiles._make(
             [x.at[mine] for x in xs] if isinstance(xs, list) else xs.at[mine] for xs in both
         )
+        plgpu.copy_gmem_to_smem(chunk.entry(table), tiles.table, tiles.gate_in)
         _fetch(inputs, scanned, chunk, channels, tiles)
         rows = pl.ds(mine * (TILE // 2), TILE // 2)
         plgpu.copy_gmem_to_smem(chunk.of(overlaps).at[rows], overlaps_tile.at[rows], tiles.arrived)
-        table = chunk.entry(table)
-        roles, has_padding = inputs.roles.at[chunk.tokens], padded[chunk.number]
+        table, roles, has_padding = tiles.table, inputs.roles.at[chunk.tokens], padded[chunk.number]
+        role = load_small(roles, PER_ROW)
 
         def gate() -> Gate:
-            each = across_columns(load_small(roles, PER_ROW), TILE)
+            each = across_columns(role, TILE)
             return Gate.of(read(tiles.gate), each, inputs, chunk, options, channels)
 
         def leave(tile: Ref, target: Ref) -> None:
             send((tile, chunk.of(target).at[:, channels]))
 
-        beta, whole_decay = by_row(table, chunks.BETA), by_row(table, chunks.DECAY + mine)
         plgpu.barrier_wait(tiles.gate_in)
         tiles.exponents[...] = as_exponents(gate().log_decay)
         plgpu.barrier_wait(tiles.arrived)
         chunks.clear_padding(has_padding, roles, tiles.query, tiles.key, tiles.value, tiles.d_out)
         plgpu.barrier_arrive(admitted)
-        d_beta = pull_back_values(tiles.d_errors, tiles.value, beta)
+        d_beta = pull_back_values(tiles.d_errors, tiles.value, by_row(table, chunks.BETA))
         leave(tiles.value, d_value)
         plgpu.barrier_wait(admitted)
 
         whole = ([x.at[0], x.at[1]] for x in both[:3])
         given = Scanned._make((*whole, tiles.states, tiles.d_states))
-        sums, along_key = _through_state(given, tiles, table, whole_decay)
+        sums, along_key = _through_state(given, tiles, table, by_row(table, chunks.DECAY + mine))
         own, along_overlaps = _pair_gradients(given, table, overlaps_tile)
         d_beta += along_key + along_overlaps / 2  # Both warpgroups find the last term.
         store_small(per_token.at[0, mine, chunk.head, chunk.tokens], d_beta)
@@ -152,7 +153,8 @@ def channel_gradients(
         *[[each] * 2] * 2,
         *(swizzled_buffer((2, TILE, TILE), kind) for kind in (inputs.gate.dtype, jnp.float16)),
         plgpu.SMEM((2, 3, TILE), jnp.float32),
-        plgpu.Barrier(num_barriers=2),
+        plgpu.SMEM((2, *chunks.TABLE_SHAPE), jnp.float32),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2),
         plgpu.Barrier(num_arrivals=11, num_barriers=2),
         swizzled_buffer((TILE, TILE), dtype),
         *[plgpu.Barrier(num_arrivals=2)] * 2,

@@ -99,6 +99,10 @@ def head_gradients(
             sum_rows(jnp.where(column <= row, by_column(vectors, _LOG_DECAY), 0.0))
         )
 
+        def prefetch(*sources: Ref) -> None:
+            for source in sources:
+                plgpu.async_prefetch(chunk.of(source))
+
         def refill(number: int, sources: tuple[Ref, Ref], targets: Ref) -> None:
             plgpu.commit_smem()  # Every warp is done with the targets.
             for source, target in zip(sources, targets, strict=True):
@@ -114,7 +118,9 @@ def head_gradients(
             write(tile, total)
             send((tile, chunk.of(target)))
 
+        prefetch(inputs.key, scanned.d_out)
         plgpu.barrier_wait(shared.arrived)
+        prefetch(inputs.query, inputs.value)
         d_whole = diagonal(over_values(shared.states, [*map(transposed, shared.d_states)]))
         d_written = over_values(_halves(shared.updates), shared.d_states)
         refill(0, (inputs.key, scanned.d_out), shared.d_states)

@@ -21,10 +21,18 @@ from jaxdsa._src.kernels.ptx.matrices import (
     store_rows,
 )
 from jaxdsa._src.kernels.ptx.registers import keep_columns, swap_pairs, widen
-from jaxdsa._src.kernels.ptx.runs import IN_ORDER, RUN, count_digits, running_sum, store_at
+from jaxdsa._src.kernels.ptx.runs import (
+    IN_ORDER,
+    INTERLEAVED,
+    RUN,
+    count_digits,
+    running_sum,
+    store_at,
+)
 
 __all__ = [
     "GATHER_LAYOUT",
+    "INTERLEAVED",
     "IN_ORDER",
     "RUN",
     "add_to_rows",

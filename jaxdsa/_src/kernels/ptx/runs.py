@@ -21,17 +21,21 @@ from jaxdsa._src.kernels.ptx.assembly import (
 
 RUN = 2048  # A warpgroup holds this many values in order, 16 neighbours to a thread.
 IN_ORDER = plgpu.Layout.WG_STRIDED((RUN,), vec_size=RUN // 128)
+INTERLEAVED = plgpu.Layout.WG_STRIDED((RUN,), vec_size=4)  # Each load of a warp takes whole lines.
 
 
 def count_digits(bins: Ref, digits: jax.Array) -> None:
-    """Adds one to `bins[digit]`, in shared memory, for each of a run of digits that has a bin."""
+    """Adds one to `bins[digit]`, in shared memory, for each of a run of unsigned digits.
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), IN_ORDER))
+    The last bin takes all larger ones too: skipping them would cost a branch each.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), INTERLEAVED))
     def count(_: Any, bins_ref: Any, digits: Any) -> None:
         for digit in scalars_of(digits):
             assemble(
-                f""".reg .b32 at; .reg .pred ok; setp.lt.u32 ok, $1, {bins.shape[0]};
-                mad.lo.u32 at, $1, 4, $0; @ok red.shared.add.u32 [at], 1;""",
+                f""".reg .b32 at; min.u32 at, $1, {bins.shape[0] - 1};
+                mad.lo.u32 at, at, 4, $0; red.shared.add.u32 [at], 1;""",
                 "r,r",
                 [address_of(bins_ref), digit],
             )
