@@ -126,7 +126,7 @@ def time_layers(programs):
         run, row = programs[layout, exchange].result(), jax.device_put(packing(layout, lengths))
         if not all_finite(run(*inputs, 0, *row)):
             raise SystemExit("The layer's results are not finite.")
-        times = np.array([milliseconds(run, *inputs, x, *row, samples=1) for x in range(RANKS)])
+        times = np.array([milliseconds(run, *inputs, x, *row) for x in range(RANKS)])
         report(
             f"layer, {layout}, {exchange}, {len(lengths)} documents",
             f"{times.mean():8.1f} ms; busiest {times.max() / times.mean():.3f} x; {times.round()}",
