@@ -1,7 +1,6 @@
 """The short causal convolution of the delta rule layers."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,18 +33,4 @@ def _convolve(x: jax.Array, segment_ids: jax.Array, taps: jax.Array) -> jax.Arra
         same_document &= segment_ids[:, tokens] == own
         seen = jnp.where(same_document[..., None], x[:, tokens], 0)
         terms.append(seen.astype(wide) * taps[None, None, first].astype(wide))
-    return _activate(sum(terms), x.dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _activate(total: jax.Array, dtype: Any) -> jax.Array:
-    return jax.nn.silu(total).astype(dtype)
-
-
-def _pull_back(dtype: Any, total: jax.Array, d_out: jax.Array) -> tuple[jax.Array]:
-    (d_total,) = jax.vjp(jax.nn.silu, total)[1](d_out.astype(total.dtype))
-    # Every tap reads this twice. Left to itself, XLA stores it in float32.
-    return (jax.lax.optimization_barrier(d_total.astype(dtype)).astype(total.dtype),)
-
-
-_activate.defvjp(lambda total, dtype: (_activate(total, dtype), total), _pull_back)
+    return jax.nn.silu(sum(terms)).astype(x.dtype)
