@@ -113,6 +113,7 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeata
                 jnp.asarray(kv),
                 selection,
                 d_out,
+                None if repeatable else out,
                 lse,
                 delta,
                 None,

@@ -77,7 +77,7 @@ def test_a_published_delta_layer_lowers_to_every_kernel(config, layout, x64, las
         traced = jax.jit(results_and_gradients).trace(layer, x, x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     forward = "prepare", "summary", "outputs"
-    backward = "gradient_summary", "states", "state_gradients", last
+    backward = "gradient_summary", "states", last
     assert not [name for name in forward + backward if f"delta_{name}" not in text]
 
 

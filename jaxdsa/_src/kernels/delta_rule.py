@@ -10,7 +10,7 @@ from jaxdsa._src.kernels.delta.channel_gradients import channel_gradients
 from jaxdsa._src.kernels.delta.chunks import WIDTH, Padding, Prepared
 from jaxdsa._src.kernels.delta.head_gradients import head_gradients
 from jaxdsa._src.kernels.delta.prepare import prepare_chunks
-from jaxdsa._src.kernels.delta.scanned import Scanned
+from jaxdsa._src.kernels.delta.steps import Stream
 from jaxdsa._src.kernels.launch import launches_kernels, pad_to, round_up
 from jaxdsa._src.sequence.recurrence import CHUNK, PADDING, DeltaInputs, DeltaOptions
 from jaxdsa._src.sequence.selection import fold_batch
@@ -42,12 +42,9 @@ def backward(
     options: DeltaOptions,
 ) -> tuple[DeltaInputs, jax.Array]:
     stream, padding = _stream(inputs, prepared)
-    d_out = _fold(d_out)
-    _, updates, states = scan.scan_states(stream, padding, _to_kernel(state))
-    d_state, d_errors, d_states = scan.scan_gradients(
-        stream._replace(value=d_out), padding, _to_kernel(d_final)
+    d_state, scanned = scan.scan_both_ways(
+        stream, padding, _to_kernel(state), _fold(d_out), _to_kernel(d_final)
     )
-    scanned = Scanned(d_out, d_errors, updates, states, d_states)
     to_inputs = channel_gradients if inputs.per_channel else head_gradients
     folded = jax.tree.map(fold_batch, prepared)
     found = to_inputs(_fold_inputs(inputs)[0], padding.count, folded, scanned, options)
@@ -110,11 +107,11 @@ def _fold_inputs(inputs: DeltaInputs) -> tuple[DeltaInputs, Padding]:
     return DeltaInputs._make((*tokens, inputs.a_log, dt_bias, roles)), Padding(roles, count)
 
 
-def _stream(inputs: DeltaInputs, prepared: Prepared) -> tuple[scan.Stream, Padding]:
+def _stream(inputs: DeltaInputs, prepared: Prepared) -> tuple[Stream, Padding]:
     (inputs, padding), ready = _fold_inputs(inputs), jax.tree.map(fold_batch, prepared)
     query, key = (ready.query, ready.read_key) if inputs.per_channel else inputs[:2]
     tiles = ready.inverse, inputs.value, key, ready.write_key, query, ready.scores
-    return scan.Stream(ready.table, *tiles), padding
+    return Stream(ready.table, *tiles), padding
 
 
 def _sum_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:

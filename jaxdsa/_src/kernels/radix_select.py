@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     real: jax.Array
 
 
-Sweep = Callable[[Callable[[Any, _Run], Any], Any, Any], Any]
+Sweep = Callable[[Callable[[Any, _Run], Any], Any, Any, Any], Any]
 
 
 def keep_best(
@@ -87,7 +87,7 @@ def keep_best(
                     ptx.store_at(ranks.at[query], places, run.ranks)
                 return filled + added
 
-            sweep(append, jnp.int32(0), ptx.IN_ORDER)
+            sweep(append, jnp.int32(0), ptx.IN_ORDER, False)
 
     plgpu.kernel(
         indexer_select,
@@ -106,9 +106,9 @@ def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Swee
     if old is not None:
         sources.append((old.ranks.at[query], 0, old.rows.at[query], 0, old.count[query]))
 
-    def sweep(visit: Callable[[Any, _Run], Any], state: Any, layout: Any) -> Any:
+    def sweep(visit: Callable[[Any, _Run], Any], state: Any, layout: Any, backwards: Any) -> Any:
         for source in sources:
-            state = _fold_runs(visit, state, layout, *source)
+            state = _fold_runs(visit, state, layout, backwards, *source)
         return state
 
     return sweep, sum(stop - start for *_, start, stop in sources)
@@ -118,6 +118,7 @@ def _fold_runs(
     visit: Callable[[Any, _Run], Any],
     state: Any,
     layout: Any,
+    backwards: Any,
     ranks: Ref,
     shift: Any,
     rows: Ref,
@@ -127,7 +128,7 @@ def _fold_runs(
     aligned = start & -KEY_ALIGNMENT
 
     def step(number: jax.Array, state: Any) -> Any:
-        first = aligned + number * ptx.RUN
+        first = aligned + jnp.where(backwards, runs - 1 - number, number) * ptx.RUN
         place = plgpu.broadcasted_iota(jnp.int32, (ptx.RUN,), 0, layout=layout)
         names = load_small(rows.at[pl.ds(first, ptx.RUN)], layout)
         # It is aligned already, but the compiler must see that to load 16 bytes at a time.
@@ -165,7 +166,8 @@ def _find_last(
 
             store_small(histogram, plgpu.layout_cast(jnp.zeros(ptx.RUN, jnp.int32), ptx.IN_ORDER))
             plgpu.commit_smem()
-            sweep(count_run, None, ptx.INTERLEAVED)
+            # The second sweep begins with what the first has left in the caches.
+            sweep(count_run, None, ptx.INTERLEAVED, bits == 32 - _DIGIT_BITS)
             plgpu.commit_smem()
             counts = load_small(histogram, ptx.IN_ORDER)
             reached, _ = ptx.running_sum(warp_sums, counts)

@@ -57,22 +57,23 @@ def backward(
     kv: jax.Array,
     selection: Selection,
     d_out: jax.Array,
+    out: jax.Array | None,
     lse: jax.Array,
     delta: jax.Array,
     inverse_angles: jax.Array | None,
     *,
     scale: float,
     repeatable: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient of `query`, and that of `kv` in float32."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradient of `query`, that of `kv` in float32, and `delta` plus any `d_out . out`."""
     query_shape, kv_shape = query.shape, kv.shape
     heads, dim, value_dim = _padded_sizes(query.shape[2], query.shape[3], d_out.shape[3])
     rotation = None if inverse_angles is None else Rotation.of(inverse_angles, d_out.shape[3])
     tiled, steps = tile_selection(selection, kv.shape[1]), most_steps(selection)
     query, kv = fold_and_pad(query, heads, dim), fold_and_pad(kv, dim)
-    d_out = fold_and_pad(d_out, heads, value_dim)
+    d_out, out = jax.tree.map(lambda x: fold_and_pad(x, heads, value_dim), (d_out, out))
     # A padded head has an infinite LSE, hence no weight on any key.
-    lse, delta = fold_and_pad(lse, heads, fill=jnp.inf), fold_and_pad(delta, heads)
+    lse, deltas = fold_and_pad(lse, heads, fill=jnp.inf), jax.new_ref(fold_and_pad(delta, heads))
 
     wave = max(1, MULTIPROCESSORS * TILE // heads)
     slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
@@ -84,13 +85,17 @@ def backward(
     def run_chunk(chunk: jax.Array, d_kv: Sink) -> None:
         inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
         weights = attention_weights(
-            *inputs, lse, delta, first, num_tokens=tokens_at_once, steps=steps, scale=scale
+            *inputs, out, lse, deltas, first, num_tokens=tokens_at_once, steps=steps, scale=scale
         )
         accumulate_gradients(*inputs, weights, first, d_query, d_kv)
 
     chunks, tiles = -(-len(query) // tokens_at_once), tokens_at_once * head_groups(heads) * steps
     d_kv, _ = sum_into_rows(kv, run_chunk, chunks, tiles, repeatable)
-    return unfold(jax.freeze(d_query), query_shape), unfold(d_kv, kv_shape)
+    return (
+        unfold(jax.freeze(d_query), query_shape),
+        unfold(d_kv, kv_shape),
+        unfold(jax.freeze(deltas), delta.shape),
+    )
 
 
 def _padded_sizes(heads: int, dim: int, value_dim: int) -> tuple[int, int, int]:

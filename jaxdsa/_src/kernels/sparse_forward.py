@@ -84,7 +84,7 @@ def attend(
                 serve(turn, walk, place)
                 return place + 1 + walk.with_a_step().steps
 
-            take_turns(0, tokens, heads, blocks, step)
+            take_turns(0, tokens, heads, blocks, step, jnp.int32(0))
 
         @pl.when(warpgroup == _FEEDER)
         def _() -> None:

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels import ptx
-from jaxdsa._src.kernels.compat import Ref
+from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.selection import TiledSelection, TileWalk
 from jaxdsa._src.kernels.stages import Stages, Turn, blocks_for, take_turns
@@ -25,15 +25,23 @@ from jaxdsa._src.kernels.tiles import (
     transposed,
 )
 
-_QUERY, _COTANGENT, _KEYS = range(3)  # The order in which a token's tiles arrive.
-
 
 class _Shared(NamedTuple):
     stages: Stages
     query_rest: Ref
-    weights: Ref  # [even or odd place, probabilities or logit gradients, head, key]
+    weights: Ref  # [even or odd step, probabilities or logit gradients, head, key]
     probabilities_in: Ref
     weights_free: Ref
+
+
+class _Passed(NamedTuple):
+    """How many tiles have passed through the block, and how many of them held keys."""
+
+    place: jax.Array
+    steps: jax.Array
+
+    def after(self, leading: list[Ref]) -> "_Passed":
+        return _Passed(self.place + len(leading), self.steps)
 
 
 def attention_weights(
@@ -42,8 +50,9 @@ def attention_weights(
     selection: TiledSelection,
     d_out: jax.Array,
     rotation: Rotation | None,
+    out: jax.Array | None,
     lse: jax.Array,
-    delta: jax.Array,
+    delta: Ref,
     first_token: jax.Array,
     *,
     num_tokens: int,
@@ -53,7 +62,8 @@ def attention_weights(
     """For `num_tokens` queries from `first_token` on: [token, step, 2, H, 64 keys].
 
     Entry 0 is P and entry 1 is `scale * P * (d_out . value - delta)`, as `ptx.send_image` leaves
-    them. Steps that a query does not take, and tokens past the end, stay unwritten.
+    them. Steps that a query does not take, and tokens past the end, stay unwritten. Given `out`, it
+    first adds `d_out . out` to `delta`.
     """
     (tokens, heads, dim), value_dim = query.shape, d_out.shape[2]
     blocks = blocks_for(num_tokens, heads)
@@ -64,6 +74,7 @@ def attention_weights(
         selection: TiledSelection,
         d_out: Ref,
         rotation: Rotation | None,
+        out: Ref,
         lse: Ref,
         delta: Ref,
         first: Ref,
@@ -73,26 +84,33 @@ def attention_weights(
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         stages, first = shared.stages, first[0]
         ptx.start_landings(stages.landed)
+        # A token's tiles arrive in this order, and then its keys.
+        leading = [query, d_out] if out is None else [query, out, d_out]
 
-        def for_each_turn(serve: Any) -> jax.Array:
-            def step(turn: Turn, place: jax.Array) -> jax.Array:
+        def for_each_turn(serve: Any) -> _Passed:
+            def step(turn: Turn, passed: _Passed) -> _Passed:
                 walk = TileWalk.of(selection, turn.token)
                 walk = walk.to_and_fro((turn.token - first) * (heads // TILE))
-                pl.when(walk.steps > 0)(lambda: serve(turn, walk, place))
-                return place + jnp.where(walk.steps > 0, _KEYS + walk.steps, 0)
+                pl.when(walk.steps > 0)(lambda: serve(turn, walk, passed))
+                places = jnp.where(walk.steps > 0, len(leading) + walk.steps, 0)
+                return _Passed(passed.place + places, passed.steps + walk.steps)
 
-            return take_turns(first, jnp.minimum(num_tokens, tokens - first), heads, blocks, step)
+            count, start = jnp.minimum(num_tokens, tokens - first), _Passed(*[jnp.int32(0)] * 2)
+            return take_turns(first, count, heads, blocks, step, start)
 
         @pl.when(warpgroup == 0)
         def _() -> None:
             plgpu.set_max_registers(216, action="increase")
             stages.release_all()
 
-            def serve(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
-                _probabilities(turn.of(lse), walk, place, shared, scale, dim > value_dim)
+            def serve(turn: Turn, walk: TileWalk, passed: _Passed) -> None:
+                log2_sum = load_small(turn.of(lse), PER_ROW) * LOG2_E
+                held, rest = _take_query(passed.place, shared, dim > value_dim)
+                for number in range(1, len(leading)):
+                    _skip(stages, passed.place + number)
+                _probabilities(held, rest, log2_sum, walk, passed.after(leading), shared, scale)
 
-            end = for_each_turn(serve)
-            plgpu.barrier_wait(shared.weights_free.at[lax.rem(end, 2)])
+            plgpu.barrier_wait(shared.weights_free.at[lax.rem(for_each_turn(serve).steps, 2)])
 
         @pl.when(warpgroup == 1)
         def _() -> None:
@@ -101,10 +119,15 @@ def attention_weights(
             plgpu.barrier_arrive(shared.weights_free.at[0])
 
             @for_each_turn
-            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
-                own = rotation and rotation.of_token(turn.token)
+            def _(turn: Turn, walk: TileWalk, passed: _Passed) -> None:
+                own, keys = rotation and rotation.of_token(turn.token), passed.after(leading)
+                centre = load_small(turn.of(delta), PER_ROW)
+                _skip(stages, passed.place)
+                held, centre = _take_cotangent(own, centre, keys.place - 1, stages, out is not None)
+                if out is not None:
+                    store_small(turn.of(delta), centre)
                 mine = weights.at[turn.token - first, :, :, turn.heads]
-                _logit_gradients(own, turn.of(delta), mine, walk, place, shared, scale)
+                _logit_gradients(held, centre, mine, walk, keys, shared, scale)
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -113,10 +136,10 @@ def attention_weights(
             plgpu.set_max_registers(72, action="decrease")
 
             @for_each_turn
-            def _(turn: Turn, walk: TileWalk, place: jax.Array) -> None:
-                stages.feed_heads(place + _QUERY, turn.of(query), walk)
-                stages.feed_heads(place + _COTANGENT, turn.of(d_out), walk)
-                stages.feed_keys(place + _KEYS, kv, walk)
+            def _(turn: Turn, walk: TileWalk, passed: _Passed) -> None:
+                for number, source in enumerate(leading):
+                    stages.feed_heads(passed.place + number, turn.of(source), walk)
+                stages.feed_keys(passed.after(leading).place, kv, walk)
 
             stages.finish_feeding()
 
@@ -135,7 +158,7 @@ def attention_weights(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, rotation, lse, delta, first_token.reshape(1))
+    )(query, kv, selection, d_out, rotation, out, lse, delta, first_token.reshape(1))
 
 
 def _skip(stages: Stages, place: jax.Array) -> None:
@@ -165,24 +188,34 @@ def _products(
     return products
 
 
-def _probabilities(
-    lse: Ref, walk: TileWalk, place: jax.Array, shared: _Shared, scale: float, has_rest: bool
-) -> None:
+def _take_query(place: jax.Array, shared: _Shared, has_rest: bool) -> tuple[list[jax.Array], Ref]:
+    """Its parts in registers, and any rest in shared memory."""
     stages, held = shared.stages, []
-    log2_sum = load_small(lse, PER_ROW) * LOG2_E
     for part in stages.parts:
-        stages.wait(place + _QUERY, part)
-        held.append(plgpu.load(stages.part(place + _QUERY, part), layout=MATRIX))
+        stages.wait(place, part)
+        held.append(plgpu.load(stages.part(place, part), layout=MATRIX))
         if has_rest and part == stages.part_with_rest:
             plgpu.commit_smem()  # Every warp is done with the previous token's.
-            shared.query_rest[...] = plgpu.load(stages.rest_of(place + _QUERY), layout=MATRIX)
+            shared.query_rest[...] = plgpu.load(stages.rest_of(place), layout=MATRIX)
             plgpu.commit_smem()
-        stages.release(place + _QUERY, part)
-    _skip(stages, place + _COTANGENT)
+        stages.release(place, part)
+    return held, shared.query_rest if has_rest else None
 
-    @pl.loop(place + _KEYS, place + _KEYS + walk.steps)
-    def _(place: jax.Array) -> None:
-        side, rest = lax.rem(place, 2), shared.query_rest if has_rest else None
+
+def _probabilities(
+    held: list[jax.Array],
+    rest: Ref,
+    log2_sum: jax.Array,
+    walk: TileWalk,
+    first: _Passed,
+    shared: _Shared,
+    scale: float,
+) -> None:
+    stages = shared.stages
+
+    @pl.loop(0, walk.steps)
+    def _(index: jax.Array) -> None:
+        place, side = first.place + index, lax.rem(first.steps + index, 2)
         stages.wait(place, 0)
         scores = _products(held, rest, stages, place, stages.bias_of(place))
         probabilities = jnp.exp2(scores * (scale * LOG2_E) - across_columns(log2_sum, TILE))
@@ -192,32 +225,46 @@ def _probabilities(
         plgpu.barrier_arrive(shared.probabilities_in.at[side])
 
 
-def _logit_gradients(
-    rotation: Rotation | None,
-    delta: Ref,
-    weights: Ref,
-    walk: TileWalk,
-    first: jax.Array,
-    shared: _Shared,
-    scale: float,
-) -> None:
-    stages, held = shared.stages, []
-    minus_delta = -load_small(delta, PER_ROW)
-    _skip(stages, first + _QUERY)
+def _take_cotangent(
+    rotation: Rotation | None, delta: jax.Array, place: jax.Array, stages: Stages, follows_out: bool
+) -> tuple[list[jax.Array], jax.Array]:
+    """Its parts, turned forward, and the whole of delta."""
+    held = []
     for part in stages.parts:
-        stages.wait(first + _COTANGENT, part)
-        d_out = stages.part(first + _COTANGENT, part)
+        stages.wait(place, part)
+        d_out = stages.part(place, part)
+        if follows_out:
+            stages.wait(place - 1, part)
+            delta += _row_products(d_out, stages.part(place - 1, part))
+            stages.release(place - 1, part)
         for tile in rotation.tiles if rotation else ():
             if rotation and tile * TILE // stages.width == part:
                 rotation.turn_in_place(d_out, tile, tile * TILE % stages.width)
                 plgpu.commit_smem()
         held.append(plgpu.load(d_out, layout=MATRIX))
-        stages.release(first + _COTANGENT, part)
+        stages.release(place, part)
+    return held, delta
+
+
+def _row_products(*buffers: Ref) -> jax.Array:
+    left, right = (plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in buffers)
+    return plgpu.layout_cast((left * right).sum(axis=1), PER_ROW)
+
+
+def _logit_gradients(
+    held: list[jax.Array],
+    delta: jax.Array,
+    weights: Ref,
+    walk: TileWalk,
+    first: _Passed,
+    shared: _Shared,
+    scale: float,
+) -> None:
+    stages, minus_delta = shared.stages, -delta
 
     @pl.loop(0, walk.steps)
     def _(index: jax.Array) -> None:
-        place = first + _KEYS + index
-        side = lax.rem(place, 2)
+        place, side = first.place + index, lax.rem(first.steps + index, 2)
         stages.wait(place, 0)
         start = plgpu.layout_cast(across_columns(minus_delta, TILE), MATRIX)
         centred = _products(held, None, stages, place, start)

@@ -42,18 +42,18 @@ class Turn(NamedTuple):
 
 
 def take_turns(
-    first: Any, tokens: Any, heads: int, blocks: int, serve: Callable[[Turn, Any], jax.Array]
-) -> jax.Array:
-    """Calls `place = serve(turn, place)` for this block's share, and returns the last place."""
+    first: Any, tokens: Any, heads: int, blocks: int, serve: Callable[[Turn, Any], Any], start: Any
+) -> Any:
+    """Folds `serve(turn, state)` over this block's share."""
     block, groups = lax.axis_index("block"), heads // TILE
 
-    def step(number: jax.Array, place: jax.Array) -> jax.Array:
+    def step(number: jax.Array, state: Any) -> Any:
         item = number * blocks + block
         group = pl.ds(lax.rem(item, groups) * TILE, TILE)
-        return serve(Turn(first + lax.div(item, groups), group), place)
+        return serve(Turn(first + lax.div(item, groups), group), state)
 
     count = lax.div(tokens * groups - block + blocks - 1, blocks)
-    return lax.fori_loop(0, count, step, jnp.int32(0))
+    return lax.fori_loop(0, count, step, start)
 
 
 @jax.tree_util.register_dataclass

@@ -21,6 +21,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     Prepared,
     by_column,
     by_row,
+    over_halves,
     read,
     read_narrow,
     send,
@@ -29,7 +30,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     write,
 )
 from jaxdsa._src.kernels.delta.gates import Gate, as_exponents, decay_over
-from jaxdsa._src.kernels.delta.scanned import Scanned, diagonal, over_values, pull_back_values
+from jaxdsa._src.kernels.delta.scanned import Scanned, diagonal, pull_back_values
 from jaxdsa._src.kernels.tiles import (
     PER_COLUMN,
     PER_ROW,
@@ -193,18 +194,18 @@ def _through_state(
     given: Scanned, tiles: _Tiles, table: Ref, whole_decay: jax.Array
 ) -> tuple[_Sums, jax.Array]:
     """From the three operands that meet the state. Also gives their part of beta's gradient."""
-    d_whole = diagonal(over_values([*map(transposed, given.states)], given.d_states))
+    d_whole = diagonal(over_halves(map(transposed, given.states), given.d_states))
     store_small(tiles.vectors.at[2], d_whole * whole_decay)
     d_to_end, d_from_start = tiles.d_states
-    d_written = over_values(given.updates, given.d_states)
+    d_written = over_halves(given.updates, given.d_states)
     d_written *= decay_over(masks.later(), tiles.exponents)
     d_written = times_rows(d_written, by_row(table, chunks.WRITE))
     write(d_to_end, d_written * read(tiles.key))
 
     from_start = decay_over(masks.earlier(or_same=True), tiles.exponents)
-    d_query = over_values(given.d_out, given.states) * from_start
+    d_query = over_halves(given.d_out, given.states) * from_start
     d_query = times_rows(d_query, by_row(table, chunks.QUERY))
-    d_key = over_values(given.d_errors, given.states) * from_start
+    d_key = over_halves(given.d_errors, given.states) * from_start
     d_key = times_rows(d_key, -by_row(table, chunks.KEY_NORM))
     along_key = sum_rows(d_key * read(tiles.key))
     d_key = times_rows(d_key, by_row(table, chunks.BETA))
@@ -224,11 +225,11 @@ def _pair_gradients(given: Scanned, table: Ref, overlaps: Ref) -> tuple[jax.Arra
     (d_scores, d_overlaps), updates = given.states, [*map(transposed, given.updates)]
     column_norm = by_column(table, chunks.KEY_NORM)
     scaled = times_rows(
-        over_values(given.d_out, updates) * column_norm, by_row(table, chunks.QUERY)
+        over_halves(given.d_out, updates) * column_norm, by_row(table, chunks.QUERY)
     )
     own = diagonal(scaled)
     write(d_scores, masks.earlier().keep(scaled.astype(d_scores.dtype)))
-    negated = over_values(given.d_errors, updates)
+    negated = over_halves(given.d_errors, updates)
     d_beta = -sum_rows(negated * read(overlaps))
     scaled = times_rows(negated * column_norm, -by_row(table, chunks.READ))
     lower = masks.earlier().keep(scaled.astype(d_overlaps.dtype))

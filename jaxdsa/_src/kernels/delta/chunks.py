@@ -1,6 +1,6 @@
 """What the delta rule's kernels share: a block's chunk, its table of factors, loads and stores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from jaxdsa._src.kernels.tiles import (
     block_coordinates,
     down_rows,
     load_small,
+    sum_of_products,
     swizzled_buffer,
 )
 from jaxdsa._src.sequence.recurrence import PADDING
@@ -90,7 +91,7 @@ def launch_over_chunks(
     sums_columns: bool = False,
     **options: Any,
 ) -> Any:
-    """One block for each chunk and head. These are bound by memory, so Pallas places barriers."""
+    """One block for each chunk and head. Pallas places the barriers within a warpgroup."""
     tokens, heads, _ = value.shape
     return plgpu.kernel(
         body,
@@ -146,8 +147,8 @@ def send(*copies: tuple[Ref, Ref]) -> None:
         plgpu.copy_smem_to_gmem(source, target)
 
 
-def wait_until_sent(pending: int = 0) -> None:
-    plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
+def wait_until_sent() -> None:
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
@@ -171,6 +172,11 @@ def tile_buffers(count: int, dtype: Any) -> list[Any]:
 def fetch_halves(source: Ref, tiles: Sequence[Ref], barrier: Ref) -> None:
     for half, tile in zip(HALVES, tiles, strict=True):
         plgpu.copy_gmem_to_smem(source.at[:, half], tile, barrier)
+
+
+def over_halves(left: Iterable[Any], right: Iterable[Ref]) -> jax.Array:
+    """A product over the channels. Each operand comes in two halves of them."""
+    return sum_of_products(list(zip(left, right, strict=True)))
 
 
 def sum_rows(matrix: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     Prepared,
     by_column,
     by_row,
+    over_halves,
     read,
     send,
     sum_rows,
@@ -26,7 +27,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     write,
 )
 from jaxdsa._src.kernels.delta.gates import Gate, decay_between_tokens
-from jaxdsa._src.kernels.delta.scanned import Scanned, diagonal, over_values, pull_back_values
+from jaxdsa._src.kernels.delta.scanned import Scanned, diagonal, pull_back_values
 from jaxdsa._src.kernels.tiles import (
     PER_ROW,
     TILE,
@@ -121,14 +122,14 @@ def head_gradients(
         prefetch(inputs.key, scanned.d_out)
         plgpu.barrier_wait(shared.arrived)
         prefetch(inputs.query, inputs.value)
-        d_whole = diagonal(over_values(shared.states, [*map(transposed, shared.d_states)]))
-        d_written = over_values(_halves(shared.updates), shared.d_states)
+        d_whole = diagonal(over_halves(shared.states, map(transposed, shared.d_states)))
+        d_written = over_halves(_halves(shared.updates), shared.d_states)
         refill(0, (inputs.key, scanned.d_out), shared.d_states)
         chunks.set_table_row(vectors, _D_WHOLE, d_whole * factors.whole_decay)
         admit(0, shared.d_states)
         of_key = times_rows(d_written, factors.write)
         chunks.set_table_row(vectors, _D_TO_END, sum_rows(of_key * read(key)))
-        negated = over_values(_halves(shared.d_errors), shared.states)
+        negated = over_halves(_halves(shared.d_errors), shared.states)
         along_key = -sum_rows(negated * read(key))
         of_key -= times_rows(negated, factors.read)
         d_beta = along_key * factors.key_norm * from_start
@@ -137,7 +138,7 @@ def head_gradients(
         d_beta += _pair_gradients(shared, decay, factors, options.scale)
         d_scores, d_overlaps = _halves(shared.updates)
 
-        of_query = times_rows(over_values(_halves(d_out), shared.states), factors.query)
+        of_query = times_rows(over_halves(_halves(d_out), shared.states), factors.query)
         refill(1, (inputs.query, inputs.value), shared.states)
         products = (d_overlaps, key), (transposed(d_overlaps), key)
         of_key = sum_of_products(products, plus=of_key)
@@ -196,9 +197,9 @@ def _pair_gradients(
     """Replaces the updates by the gradients of plain products of the inputs. Gives beta's part."""
     (key, d_out), (d_scores, d_overlaps) = shared.d_states, _halves(shared.updates)
     updates = [*map(transposed, _halves(shared.updates))]
-    of_scores = over_values(_halves(d_out), updates) * decay
+    of_scores = over_halves(_halves(d_out), updates) * decay
     of_scores = times_rows(of_scores, factors.query_norm * scale).astype(d_scores.dtype)
-    of_overlaps = over_values(_halves(shared.d_errors), updates) * decay
+    of_overlaps = over_halves(_halves(shared.d_errors), updates) * decay
     row, column = masks.positions()
     of_overlaps = jnp.where(column < row, times_rows(of_overlaps, -factors.key_norm), 0.0)
     write(d_scores, masks.earlier(or_same=True).keep(of_scores))

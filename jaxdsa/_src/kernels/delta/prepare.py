@@ -17,6 +17,7 @@ from jaxdsa._src.kernels.delta.chunks import (
     Chunk,
     Prepared,
     by_column,
+    over_halves,
     read,
     send,
     set_table_row,
@@ -140,10 +141,7 @@ def _head_decays(log_decay: jax.Array, table: Ref) -> tuple[jax.Array, jax.Array
 def _head_pairs(decay: jax.Array, shared: _Shared) -> tuple[jax.Array, jax.Array]:
     row, column = positions()
     keys = [transposed(tile) for tile in shared.key]
-    scores, overlaps = (
-        sum_of_products(list(zip(left, keys, strict=True))) * decay
-        for left in (shared.query, shared.key)
-    )
+    scores, overlaps = (over_halves(left, keys) * decay for left in (shared.query, shared.key))
     return jnp.where(column <= row, scores, 0.0), jnp.where(column < row, overlaps, 0.0)
 
 
@@ -190,15 +188,12 @@ def _channel_pairs(shared: _Shared) -> tuple[jax.Array, jax.Array]:
         # Largest first, so that a pair keeps the product of its smallest block.
         (row, column), keys = positions(), shared.decayed[:2]
         wanted = ((row >> 1) ^ (column >> 1)) & -half == 0
-        products = (
-            sum_of_products(list(zip(left, map(transposed, keys), strict=True)))
-            for left in (queries, keys)
-        )
+        products = (over_halves(left, map(transposed, keys)) for left in (queries, keys))
         return tuple(jnp.where(wanted, new, old) for new, old in zip(products, pairs, strict=True))
 
     wait_until_sent()
     scores, overlaps = lax.fori_loop(0, LEVELS, add_level, (full((TILE, TILE), 0, MATRIX),) * 2)
-    plain = sum_of_products(list(zip(shared.query, map(transposed, shared.key), strict=True)))
+    plain = over_halves(shared.query, map(transposed, shared.key))
     row, column = positions()
     own = jnp.where(column == row, plain, 0.0)
     return jnp.where(column < row, scores, own), jnp.where(column < row, overlaps, 0.0)

@@ -1,8 +1,4 @@
-"""The kernels that carry the state, or its gradient, through a row's chunks.
-
-A block owns 64 value channels of one head, and holds their state transposed, so that it is the
-left operand of every product and never leaves the registers. Tokens are therefore columns here.
-"""
+"""The kernels that carry the state, or its gradient, through a row's chunks."""
 
 import functools
 import math
@@ -17,7 +13,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.compat import Ref, store_small
 from jaxdsa._src.kernels.delta import chunks
-from jaxdsa._src.kernels.delta.chunks import HALVES, WIDTH, Chunk, Padding, by_column, read, write
+from jaxdsa._src.kernels.delta.chunks import HALVES, WIDTH, Chunk, Padding
+from jaxdsa._src.kernels.delta.scanned import Scanned
+from jaxdsa._src.kernels.delta.steps import (
+    Stream,
+    gradient_step,
+    output_step,
+    state_step,
+    summary_step,
+)
 from jaxdsa._src.kernels.tiles import (
     COMPILER_PARAMS,
     MATRIX,
@@ -25,28 +29,18 @@ from jaxdsa._src.kernels.tiles import (
     block_coordinates,
     load_small,
     operand_buffer,
-    sum_of_products,
-    transposed,
 )
 
 _SHARED_BYTES = 226 * 1024
 _MOST_STAGES = 5
 
 
-class Stream(NamedTuple):
-    """What a step reads: arrays, or one stage of their buffers. A kernel leaves out what it can."""
-
-    table: Any
-    inverse: Any
-    value: Any  # Or the output's gradient. The step's result for each token leaves through it.
-    read_key: Any  # The state that the step began with leaves through it.
-    write_key: Any = None  # None if it is `read_key`.
-    query: Any = None
-    scores: Any = None
-
-    @property
-    def key_to_write(self) -> Ref:
-        return self.read_key if self.write_key is None else self.write_key
+class _Scan(NamedTuple):
+    step: Callable[[Stream, jax.Array], jax.Array]
+    stream: Stream
+    state: Any  # [B, H, 128 n, K]. One warpgroup steps for each 128 rows.
+    results: int  # How many of these it keeps: one for each token, and each chunk's state.
+    reverse: bool = False
 
 
 class _Barriers(NamedTuple):
@@ -57,142 +51,71 @@ class _Barriers(NamedTuple):
 
 def scan_outputs(stream: Stream, padding: Padding, state: jax.Array) -> list[jax.Array]:
     """The final state and the output. States are [B, H, V, K]."""
-    return _scan("delta_outputs", _output_step, stream, padding, state, results=1)
-
-
-def scan_states(stream: Stream, padding: Padding, state: jax.Array) -> list[jax.Array]:
-    """The final state, each token's update, and the state that enters each chunk."""
-    stream = stream._replace(query=None, scores=None)
-    return _scan("delta_states", _state_step, stream, padding, state, results=2)
+    return _launch("delta_outputs", padding, _Scan(output_step, stream, state, results=1))[0]
 
 
 def scan_summary(stream: Stream, padding: Padding, state: jax.Array) -> jax.Array:
     """The final state. Two warpgroups share the keys: one has values, and one has none."""
-    stream = stream._replace(query=None, scores=None)
-    return _scan("delta_summary", _summary_step, stream, padding, state, results=0)[0]
+    scan = _Scan(summary_step, stream._replace(query=None, scores=None), state, results=0)
+    return _launch("delta_summary", padding, scan)[0][0]
 
 
-def scan_gradients(stream: Stream, padding: Padding, d_state: jax.Array) -> list[jax.Array]:
-    """The gradients of the first state, of each token's error, and of each chunk's last state."""
-    step = functools.partial(_gradient_step, keeps=True)
-    return _scan("delta_state_gradients", step, stream, padding, d_state, results=2, reverse=True)
+def scan_both_ways(
+    stream: Stream, padding: Padding, state: jax.Array, d_out: jax.Array, d_final: jax.Array
+) -> tuple[jax.Array, Scanned]:
+    """The gradient of the first state, and each chunk's state and its gradient."""
+    step = functools.partial(gradient_step, keeps=True)
+    (d_state, d_errors, d_states), (_, updates, states) = _launch(
+        "delta_states",
+        padding,
+        _Scan(step, stream._replace(value=d_out), d_final, results=2, reverse=True),
+        _Scan(state_step, stream._replace(query=None, scores=None), state, results=2),
+    )
+    return d_state, Scanned(d_out, d_errors, updates, states, d_states)
 
 
 def scan_gradient_summary(stream: Stream, padding: Padding, d_state: jax.Array) -> jax.Array:
     """The gradient of the first state."""
-    step = functools.partial(_gradient_step, keeps=False)
-    name = "delta_gradient_summary"
-    return _scan(name, step, stream, padding, d_state, results=0, reverse=True)[0]
+    step = functools.partial(gradient_step, keeps=False)
+    scan = _Scan(step, stream, d_state, results=0, reverse=True)
+    return _launch("delta_gradient_summary", padding, scan)[0][0]
 
 
-def _output_step(tiles: Stream, state: jax.Array) -> jax.Array:
-    dtype = tiles.value.dtype
-    rounded = state.astype(dtype)
+def _launch(name: str, padding: Padding, *scans: _Scan) -> list[list[jax.Array]]:
+    """Each scan's final state and results. Scans run side by side, as one rarely fills the GPU."""
+    (batch, heads, rows, _), value = scans[0].state.shape, scans[0].stream.value
+    blocks = len(scans), batch, heads, len(HALVES)
 
-    def recall(recalled: Ref, seen: Ref) -> tuple[jax.Array, jax.Array]:
-        plgpu.wgmma(recalled, rounded, transposed(tiles.read_key))
-        plgpu.wgmma(seen, rounded, transposed(tiles.query))
-        wanted = _weighted_values(tiles)
-        updates = _updates(tiles, wanted, plgpu.wgmma_accumulator_load(recalled, wait_n=1))
-        return updates, seen[...] * by_column(tiles.table, chunks.QUERY)
+    def kernel(padding: Padding, inputs: list[Any], *outputs: list[Ref]) -> None:
+        number, *place = block_coordinates(*blocks)
+        for own, (scan, (stream, state)) in enumerate(zip(scans, inputs, strict=True)):
+            on_refs = scan._replace(stream=stream, state=state)
+            run = functools.partial(_run_block, on_refs, padding, outputs[own], *place)
+            pl.when(number == own)(run)
 
-    def accumulate(accumulators: tuple[Ref, Ref]) -> None:
-        plgpu.wgmma(accumulators[0], updates.astype(dtype), transposed(tiles.scores))
-        plgpu.wgmma(accumulators[1], written, tiles.key_to_write)
-
-    updates, out = pl.run_scoped(recall, *[plgpu.ACC((TILE, TILE), jnp.float32)] * 2)
-    written = _to_write(tiles, updates)
-    starts = plgpu.ACC.init(out), plgpu.ACC.init(_decayed(tiles, state))
-    out, state = pl.run_state(accumulate)(starts)
-    write(transposed(tiles.value), out)  # A warp overwrites only the channels that it read.
-    plgpu.commit_smem()
-    return state
-
-
-def _state_step(tiles: Stream, state: jax.Array) -> jax.Array:
-    rounded = state.astype(tiles.value.dtype)
-    state, updates = _advance(tiles, state, rounded, lambda: _weighted_values(tiles))
-    _keep(tiles, updates, rounded)
-    return state
+    kernel.__name__ = name
+    out_type = [
+        jax.ShapeDtypeStruct(scans[0].state.shape, jnp.float32),
+        jax.ShapeDtypeStruct(value.shape, value.dtype),
+        jax.ShapeDtypeStruct((len(value) // TILE * heads, WIDTH, WIDTH), value.dtype),
+    ]
+    return plgpu.kernel(
+        kernel,
+        out_type=[out_type[: 1 + scan.results] for scan in scans],
+        grid=(math.prod(blocks),),
+        grid_names=("block",),
+        num_threads=rows // WIDTH + 1,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )(padding, [(scan.stream, scan.state) for scan in scans])
 
 
-def _summary_step(tiles: Stream, state: jax.Array) -> jax.Array:
-    has_values = (1 - lax.axis_index("warpgroup")).astype(jnp.float32)
-    rounded = state.astype(tiles.value.dtype)
-    return _advance(tiles, state, rounded, lambda: _weighted_values(tiles) * has_values)[0]
-
-
-def _gradient_step(tiles: Stream, d_state: jax.Array, keeps: bool) -> jax.Array:
-    dtype = tiles.value.dtype
-    rounded = d_state.astype(dtype)
-
-    def pull_back(written: Ref, seen: Ref) -> tuple[jax.Array, jax.Array, jax.Array]:
-        plgpu.wgmma(written, rounded, transposed(tiles.key_to_write))
-        plgpu.wgmma(seen, transposed(tiles.value), tiles.scores)
-        d_out = (read(transposed(tiles.value)) * by_column(tiles.table, chunks.QUERY)).astype(dtype)
-        decayed = _decayed(tiles, d_state)
-        return written[...] * by_column(tiles.table, chunks.WRITE) + seen[...], d_out, decayed
-
-    d_updates, d_out, d_state = pl.run_scoped(
-        pull_back, *[plgpu.ACC((TILE, TILE), jnp.float32)] * 2
-    )
-    d_errors = sum_of_products([(d_updates.astype(dtype), tiles.inverse)])
-    d_recalled = (d_errors * -by_column(tiles.table, chunks.READ)).astype(dtype)
-    d_state = sum_of_products([(d_out, tiles.query), (d_recalled, tiles.read_key)], plus=d_state)
-    if keeps:
-        _keep(tiles, d_errors, rounded)
-    return d_state
-
-
-def _advance(
-    tiles: Stream, state: jax.Array, rounded: jax.Array, wanted: Callable[[], jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    def recall(recalled: Ref) -> tuple[jax.Array, jax.Array]:
-        plgpu.wgmma(recalled, rounded, transposed(tiles.read_key))
-        values, decayed = wanted(), _decayed(tiles, state)
-        return _updates(tiles, values, recalled[...]), decayed
-
-    updates, decayed = pl.run_scoped(recall, plgpu.ACC((TILE, TILE), jnp.float32))
-    return sum_of_products([(_to_write(tiles, updates), tiles.key_to_write)], plus=decayed), updates
-
-
-def _weighted_values(tiles: Stream) -> jax.Array:
-    return read(transposed(tiles.value)) * by_column(tiles.table, chunks.BETA)
-
-
-def _updates(tiles: Stream, wanted: jax.Array, recalled: jax.Array) -> jax.Array:
-    errors = wanted - recalled * by_column(tiles.table, chunks.READ)
-    return sum_of_products([(errors.astype(tiles.value.dtype), transposed(tiles.inverse))])
-
-
-def _to_write(tiles: Stream, updates: jax.Array) -> jax.Array:
-    return (updates * by_column(tiles.table, chunks.WRITE)).astype(tiles.value.dtype)
-
-
-def _decayed(tiles: Stream, state: jax.Array) -> jax.Array:
-    return state * by_column(tiles.table, chunks.DECAY, len(HALVES))
-
-
-def _keep(tiles: Stream, per_token: jax.Array, state: jax.Array) -> None:
-    plgpu.commit_smem()  # Every warp is done with the keys.
-    write(transposed(tiles.value), per_token)
-    write(tiles.read_key, state)
-    plgpu.commit_smem()
-
-
-def _scan(
-    name: str,
-    step: Callable[[Stream, jax.Array], jax.Array],
-    stream: Stream,
-    padding: Padding,
-    state: jax.Array,
-    *,
-    results: int,
-    reverse: bool = False,
-) -> list[jax.Array]:
-    """One warpgroup moves tiles, and one steps for each 128 rows of `state` [B, H, 128 n, K]."""
-    (batch, heads, rows, _), value = state.shape, stream.value
-    steps, steppers = len(value) // TILE // batch, rows // WIDTH
+def _run_block(
+    scan: _Scan, padding: Padding, outputs: list[Ref], row: Any, head: Any, part: Any
+) -> None:
+    """For 64 value channels of one head. The last warpgroup moves tiles, and the others step."""
+    (batch, heads, rows, _), stream, (final, *results) = scan.state.shape, scan.stream, outputs
+    steps, steppers = stream.value.shape[0] // TILE // batch, rows // WIDTH
     shapes = jax.tree.map(lambda x: (TILE, x.shape[2]), stream)
     shapes = shapes._replace(table=stream.table.shape[2:], value=(TILE, TILE))
     used = [field for field, x in stream._asdict().items() if x is not None]
@@ -200,13 +123,11 @@ def _scan(
     stage_bytes = tile_bytes + 4 * math.prod(shapes.table)
     stages = min(_SHARED_BYTES // stage_bytes, _MOST_STAGES, steps + 1)
 
-    def kernel(stream: Stream, padding: Padding, state: Ref, final: Ref, *rest: Ref) -> None:
-        outputs, barriers, buffers = rest[:results], _Barriers(*rest[-3:]), rest[results:-3]
-        row, head, part = block_coordinates(batch, heads, len(HALVES))
+    def with_scratch(barriers: _Barriers, *buffers: Ref) -> None:
         warpgroup, channels = lax.axis_index("warpgroup"), pl.ds(part * TILE, TILE)
 
         def chunk_of(index: jax.Array) -> Chunk:
-            return Chunk(row * steps + (steps - 1 - index if reverse else index), head, heads)
+            return Chunk(row * steps + (steps - 1 - index if scan.reverse else index), head, heads)
 
         def tiles_of(index: jax.Array) -> Stream:
             stage = lax.rem(index, stages)
@@ -239,11 +160,11 @@ def _scan(
         def retire(index: jax.Array) -> None:
             chunk, tiles = chunk_of(index), tiles_of(index)
             plgpu.barrier_wait(barrier(barriers.done, index))
-            if results > 0:
-                plgpu.copy_smem_to_gmem(tiles.value, chunk.of(outputs[0]).at[:, channels])
-            if results > 1:
-                plgpu.copy_smem_to_gmem(tiles.read_key, chunk.state(outputs[1], part))
-            if results > 0:
+            if scan.results > 0:
+                plgpu.copy_smem_to_gmem(tiles.value, chunk.of(results[0]).at[:, channels])
+            if scan.results > 1:
+                plgpu.copy_smem_to_gmem(tiles.read_key, chunk.state(results[1], part))
+            if scan.results > 0:
                 chunks.wait_until_sent()
 
         @pl.when(warpgroup == steppers)
@@ -261,34 +182,23 @@ def _scan(
         def _() -> None:
             def run(index: jax.Array, state: jax.Array) -> jax.Array:
                 plgpu.barrier_wait(barrier(barriers.ready, index))
-                state = step(tiles_of(index), state)
+                state = scan.step(tiles_of(index), state)
                 plgpu.barrier_arrive(barrier(barriers.done, index))
                 return state
 
             mine = row, head, pl.ds(warpgroup * WIDTH + part * TILE, TILE)
             # Under `shard_map` a load has a varying type, which arithmetic in a kernel drops.
-            first = load_small(state.at[mine], MATRIX) + 0.0
+            first = load_small(scan.state.at[mine], MATRIX) + 0.0
             store_small(final.at[mine], lax.fori_loop(0, steps, run, first))
 
-    kernel.__name__ = name
-    out_type = [
-        jax.ShapeDtypeStruct(state.shape, jnp.float32),
-        jax.ShapeDtypeStruct(value.shape, value.dtype),
-        jax.ShapeDtypeStruct((batch * steps * heads, WIDTH, WIDTH), value.dtype),
-    ]
-    return plgpu.kernel(
-        kernel,
-        out_type=out_type[: 1 + results],
-        scratch_types=[
-            plgpu.SMEM((stages, *shapes.table), jnp.float32),
-            *(operand_buffer((stages, *getattr(shapes, x)), value.dtype) for x in used[1:]),
-            plgpu.Barrier(num_arrivals=len(used), num_barriers=stages),
-            plgpu.Barrier(num_barriers=stages),
-            plgpu.Barrier(num_arrivals=steppers, num_barriers=stages),
-        ],
-        grid=(batch * heads * len(HALVES),),
-        grid_names=("block",),
-        num_threads=steppers + 1,
-        thread_name="warpgroup",
-        compiler_params=COMPILER_PARAMS,
-    )(stream, padding, state)
+    pl.run_scoped(
+        with_scratch,
+        _Barriers(
+            arrived=plgpu.Barrier(num_arrivals=len(used), num_barriers=stages),
+            ready=plgpu.Barrier(num_barriers=stages),
+            done=plgpu.Barrier(num_arrivals=steppers, num_barriers=stages),
+        ),
+        plgpu.SMEM((stages, *shapes.table), jnp.float32),
+        *(operand_buffer((stages, *getattr(shapes, x)), stream.value.dtype) for x in used[1:]),
+        collective_axes="warpgroup",
+    )

@@ -1,6 +1,5 @@
 """What the two scans leave for the last backward kernel, and how that kernel reads it."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jaxdsa._src.kernels.compat import Ref
 from jaxdsa._src.kernels.delta.chunks import read, sum_rows, times_rows, write
 from jaxdsa._src.kernels.delta.masks import positions
-from jaxdsa._src.kernels.tiles import sum_of_products
 
 
 class Scanned(NamedTuple):
@@ -18,11 +16,6 @@ class Scanned(NamedTuple):
     updates: Any
     states: Any  # [chunk * H, V, K]
     d_states: Any
-
-
-def over_values(left: Sequence[Ref], right: Sequence[Ref]) -> jax.Array:
-    """A product over the value channels. Each operand comes in two halves of them."""
-    return sum_of_products(list(zip(left, right, strict=True)))
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:

@@ -122,18 +122,13 @@ def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tup
     shards, (query, (kv, selection), local, sinks, angles), out, lse_of_keys = residuals
     (d_out, d_lse), wide = cotangents, lse_of_keys.dtype
     lse = jnp.logaddexp(lse_of_keys, sinks[:, None])
-    # A rotation keeps dot products, so the output need not be turned forward again.
-    alignment = jnp.sum(d_out.astype(wide) * out.astype(wide), axis=-1)
-    # The cotangent of a query with no keys may be NaN, as it often is on padding.
-    delta = jnp.where(lse_of_keys == -jnp.inf, 0, alignment) - d_lse
-    sink_weight = share(sinks[:, None], lse)
-    d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
 
-    def run(keys: Keys) -> tuple[jax.Array, jax.Array]:
+    def run(keys: Keys, out: jax.Array | None, delta: jax.Array) -> tuple[jax.Array, ...]:
         return options.backend.backward(
             query,
             *keys,
             d_out,
+            out,
             lse,
             delta,
             angles,
@@ -142,25 +137,28 @@ def _backward(options: AttentionOptions, residuals: Any, cotangents: Any) -> tup
         )
 
     if shards.streams:
-        by_owner = SelectionByOwner(selection, shards)
+        # Once, so that no hop reads the output.
+        by_owner, delta = SelectionByOwner(selection, shards), xla.alignment(d_out, out) - d_lse
 
         def visit(
             so_far: jax.Array, kv: jax.Array, owner: jax.Array
         ) -> tuple[jax.Array, jax.Array]:
-            d_query, d_kv = run(Keys(kv, by_owner.held_by(owner)))
+            d_query, d_kv, _ = run(Keys(kv, by_owner.held_by(owner)), None, delta)
             return so_far + d_query.astype(wide), d_kv
 
         d_query, d_kv = shards.circulate_with_sums(
             visit, jnp.zeros_like(query, wide), kv, jnp.zeros_like(kv, wide), _HOPS_PER_PASS
         )
         if local is not None:
-            from_local, d_local = run(local)
+            from_local, d_local, _ = run(local, None, delta)
             d_query += from_local
     else:
         whole = shards.collect(kv)
-        d_query, d_both = run(Keys(whole, selection).followed_by(local))
+        d_query, d_both, delta = run(Keys(whole, selection).followed_by(local), out, -d_lse)
         d_whole, d_local = jnp.split(d_both, [whole.shape[1]], axis=1)
         d_kv = shards.return_sums(d_whole)
+    sink_weight = share(sinks[:, None], lse)
+    d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
     return None, _Inputs(
         d_query.astype(query.dtype),
         Keys(d_kv.astype(kv.dtype), _NO_GRADIENT),

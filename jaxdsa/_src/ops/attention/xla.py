@@ -58,14 +58,17 @@ def backward(
     kv: jax.Array,
     selection: Selection,
     d_out: jax.Array,
+    out: jax.Array | None,
     lse: jax.Array,
     delta: jax.Array,
     inverse_angles: jax.Array | None,
     *,
     scale: float,
     repeatable: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient of `query`, and that of `kv` in float32."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradient of `query`, that of `kv` in float32, and `delta` plus any `d_out . out`."""
+    if out is not None:
+        delta += alignment(d_out, out)
     rows, wide, value_dim = fold_batch(kv), wide_type(kv.dtype), d_out.shape[-1]
 
     def block(d_rows: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
@@ -92,7 +95,14 @@ def backward(
     d_rows, d_query = scan_queries(
         block, jnp.zeros_like(rows, wide), inputs, query_bytes(query, selection)
     )
-    return d_query.reshape(query.shape), d_rows.reshape(kv.shape)
+    return d_query.reshape(query.shape), d_rows.reshape(kv.shape), delta
+
+
+def alignment(d_out: jax.Array, out: jax.Array) -> jax.Array:
+    """`d_out . out`. A rotation keeps it, so the output need not be turned forward again."""
+    wide = wide_type(out.dtype)
+    # A query with no keys gives zeros. Its cotangent may be NaN, as it often is on padding.
+    return jnp.where(out == 0, 0, d_out.astype(wide) * out.astype(wide)).sum(axis=-1)
 
 
 def masked_logits(query: jax.Array, keys: jax.Array, window: Window, scale: float) -> jax.Array:
