@@ -30,10 +30,10 @@ def listed():
     return np.where(IDS[..., None], random.integers(-1, TOKENS, (1, TOKENS, 270), np.int32), -1)
 
 
-def attention(dim, **options):
+def attention(heads, dim, **options):
     options |= {"indices": listed(), "scale": 0.04, "value_dim": 512}
     function = functools.partial(jaxdsa.sparse_mla, implementation="mosaic_gpu", **options)
-    return functools.partial(both_passes, function), (normal(128, dim), normal(dim))
+    return functools.partial(both_passes, function), (normal(heads, dim), normal(dim))
 
 
 def indexer(fp8=False, repeatable=False):
@@ -69,8 +69,9 @@ def delta_rule(*channels):
 
 ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=np.float32))
 PROGRAMS = {
-    "attention": lambda: attention(576),
-    "repeatable_attention": lambda: attention(512, inverse_rope=ROPE, repeatable=True),
+    "attention": lambda: attention(128, 576),
+    "short_attention": lambda: attention(64, 512, inverse_rope=ROPE),
+    "repeatable_attention": lambda: attention(128, 512, inverse_rope=ROPE, repeatable=True),
     "indexer": indexer,
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),

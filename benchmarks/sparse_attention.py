@@ -63,6 +63,7 @@ def selections_for(shape):
         within = random_indices(positions + 1, TOPK, ascending=True)
         starts = (np.arange(TOKENS) - positions)[:, None]
         selections["packed"] = np.where(within >= 0, within + starts, -1)
+    if shape.keys == HEADLINE.keys:
         selections |= {pathlib.Path(path).stem: np.load(path) for path in sys.argv[1:]}
     return selections
 

@@ -86,10 +86,18 @@ def test_attention_with_inverse_rope(heads, widths, pairs):
     check_attention(KERNELS, inputs, indices, cotangent, with_rotation(options, indices, pairs))
 
 
+def test_attention_to_more_rows_than_the_cache_holds(monkeypatch):
+    from jaxdsa._src.kernels import locality
+
+    monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
+    check_attention(KERNELS, *attention_case(KERNELS, 2, 3, 70, (320, 256)))
+
+
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeatable):
-    from jaxdsa._src.kernels import sparse_attention
+    from jaxdsa._src.kernels import locality, sparse_attention
 
+    monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
     monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "_REPEATABLE_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "MULTIPROCESSORS", 3)

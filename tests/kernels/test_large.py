@@ -10,7 +10,7 @@ import pytest
 import jaxdsa
 from jaxdsa import reference
 from tests.delta_support import Case, assert_passes_close, both_kinds, both_passes, expected
-from tests.support import KERNELS, assert_close, attention, loss
+from tests.support import KERNELS, assert_close, attention, attention_case, check_attention, loss
 
 # Each takes much of the GPU's memory, so `--dist loadgroup` runs them one after another.
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
@@ -86,6 +86,11 @@ def test_attention_with_keys_past_two_to_the_31():
         (query, kv[:, -90:], None), (indices,), cotangent
     )
     assert_close((results, (d_query, d_kv[:, -90:], None)), want, KERNELS.tolerance)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(3, 512), (130, 576)])
+def test_attention_to_more_rows_than_the_cache_holds(heads, dim):
+    check_attention(KERNELS, *attention_case(KERNELS, 37, heads, 601, (dim, 512), rows=30_011))
 
 
 def test_selection_in_one_long_document():

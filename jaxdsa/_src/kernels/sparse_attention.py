@@ -12,6 +12,7 @@ from jaxdsa._src.kernels.launch import (
     round_up,
     unfold,
 )
+from jaxdsa._src.kernels.locality import plan_for_cache
 from jaxdsa._src.kernels.rotation import Rotation
 from jaxdsa._src.kernels.row_sums import Sink, sum_into_rows
 from jaxdsa._src.kernels.selection import most_steps, tile_selection
@@ -69,32 +70,38 @@ def backward(
     query_shape, kv_shape = query.shape, kv.shape
     heads, dim, value_dim = _padded_sizes(query.shape[2], query.shape[3], d_out.shape[3])
     rotation = None if inverse_angles is None else Rotation.of(inverse_angles, d_out.shape[3])
-    tiled, steps = tile_selection(selection, kv.shape[1]), most_steps(selection)
     query, kv = fold_and_pad(query, heads, dim), fold_and_pad(kv, dim)
     d_out, out = jax.tree.map(lambda x: fold_and_pad(x, heads, value_dim), (d_out, out))
     # A padded head has an infinite LSE, hence no weight on any key.
-    lse, deltas = fold_and_pad(lse, heads, fill=jnp.inf), jax.new_ref(fold_and_pad(delta, heads))
+    lse, delta = fold_and_pad(lse, heads, fill=jnp.inf), fold_and_pad(delta, heads)
 
-    wave = max(1, MULTIPROCESSORS * TILE // heads)
+    steps, wave = most_steps(selection), max(1, MULTIPROCESSORS * TILE // heads)
     slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
     room = _REPEATABLE_BYTES if repeatable else _WEIGHTS_BYTES
     waves = max(1, room // (slot_bytes * steps * TILE * wave))
     tokens_at_once = min(waves * wave, len(query))
+    chunks = -(-len(query) // tokens_at_once)
+    middles = jnp.arange(chunks) * tokens_at_once + tokens_at_once // 2
+    selection, rows_fit = plan_for_cache(selection, kv_shape[1], dim, middles)
+    tiled = tile_selection(selection, kv_shape[1])
     d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
+    alignments = jax.new_ref(jnp.zeros(delta.shape, delta.dtype))
 
     def run_chunk(chunk: jax.Array, d_kv: Sink) -> None:
         inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
+        softmax = out, lse, delta, alignments
         weights = attention_weights(
-            *inputs, out, lse, deltas, first, num_tokens=tokens_at_once, steps=steps, scale=scale
+            *inputs, *softmax, first, num_tokens=tokens_at_once, steps=steps, scale=scale
         )
-        accumulate_gradients(*inputs, weights, first, d_query, d_kv)
+        # Repeatable sums keep no rows in L2 that the slices could compete for.
+        accumulate_gradients(*inputs, weights, first, rows_fit[chunk] | repeatable, d_query, d_kv)
 
-    chunks, tiles = -(-len(query) // tokens_at_once), tokens_at_once * head_groups(heads) * steps
+    tiles = tokens_at_once * head_groups(heads) * steps
     d_kv, _ = sum_into_rows(kv, run_chunk, chunks, tiles, repeatable)
     return (
         unfold(jax.freeze(d_query), query_shape),
         unfold(d_kv, kv_shape),
-        unfold(jax.freeze(deltas), delta.shape),
+        unfold(delta + jax.freeze(alignments), query_shape[:3]),
     )
 
 

@@ -28,6 +28,7 @@ from jaxdsa._src.kernels.tiles import (
 )
 
 _STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
+_SHORT_WALK, _WIDE_SLICE = 16, 4 * TILE  # In steps, and in channels.
 
 
 class _Shared(NamedTuple):
@@ -54,16 +55,22 @@ def accumulate_gradients(
     rotation: Rotation | None,
     weights: jax.Array,
     first_token: jax.Array,
+    side_by_side: jax.Array,
     d_query: Ref,
     d_kv: Sink,
 ) -> None:
     """For the queries that `weights` covers, writes `d_query` and puts updates into `d_kv`.
 
     A block takes a slice of the channels, so that it has room for 128 heads and scatters their sum.
+    Slices that run `side_by_side` share the weights in L2. Others need less of it for the rows.
     """
     tokens, heads, dim = query.shape
-    groups, width = head_groups(heads), slice_width(dim)
-    block_heads, slices = heads // groups, dim // width
+    groups = head_groups(heads)
+    block_heads = heads // groups
+    # A short walk's time goes to starting its blocks, so it takes wider slices where they fit.
+    wide = weights.shape[1] <= _SHORT_WALK and block_heads == TILE and dim % _WIDE_SLICE == 0
+    width = _WIDE_SLICE if wide else slice_width(dim)
+    slices = dim // width
 
     def sparse_attention_gradients(
         query: Ref,
@@ -72,19 +79,19 @@ def accumulate_gradients(
         d_out: Ref,
         rotation: Rotation | None,
         weights: Ref,
-        first: Ref,
+        plan: Ref,
         d_query: Ref,
         d_kv: Sink,
         *scratch: Ref,
     ) -> None:
         shared, warpgroup = _Shared(*scratch), lax.axis_index("warpgroup")
         ptx.start_landings(shared.weights_in)
-        if d_kv.rows is None:  # One slice after the other, so that more of its rows stay in L2.
-            part, local, group = block_coordinates(slices, weights.shape[0], groups)
-        else:  # The slices side by side, so that they share the weights there.
-            local, group, part = block_coordinates(weights.shape[0], groups, slices)
-        first_tile = (local * groups + group) * weights.shape[1]
-        token, group = first[0] + local, pl.ds(group * block_heads, block_heads)
+        items = weights.shape[0] * groups
+        together, apart = block_coordinates(items, slices), block_coordinates(slices, items)[::-1]
+        item, part = (jnp.where(plan[1] == 1, *pair) for pair in zip(together, apart, strict=True))
+        local, group = lax.div(item, groups), lax.rem(item, groups)
+        first_tile = item * weights.shape[1]
+        token, group = plan[0] + local, pl.ds(group * block_heads, block_heads)
         channels = pl.ds(part * width, width)
 
         @pl.when(token < tokens)
@@ -93,7 +100,8 @@ def accumulate_gradients(
 
             @pl.when(warpgroup == _STAGES)
             def _() -> None:
-                plgpu.set_max_registers(232, action="increase")
+                if not wide:  # Else all three warpgroups hold as many sums.
+                    plgpu.set_max_registers(232, action="increase")
 
                 @pl.when(walk.steps > 0)
                 def _() -> None:
@@ -109,7 +117,8 @@ def accumulate_gradients(
 
             @pl.when(warpgroup < _STAGES)
             def _() -> None:
-                plgpu.set_max_registers(136, action="decrease")
+                if not wide:
+                    plgpu.set_max_registers(136, action="decrease")
                 mine = weights.at[local, :, :, group]
 
                 @pl.when(warpgroup < walk.steps)
@@ -124,6 +133,7 @@ def accumulate_gradients(
 
                     _key_gradients(mine, put, walk, shared, warpgroup)
 
+    plan = jnp.stack([first_token, side_by_side.astype(first_token.dtype)])
     plgpu.kernel(
         sparse_attention_gradients,
         scratch_types=_Shared(
@@ -141,7 +151,7 @@ def accumulate_gradients(
         num_threads=_STAGES + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, rotation, weights, first_token.reshape(1), d_query, d_kv)
+    )(query, kv, selection, d_out, rotation, weights, plan, d_query, d_kv)
 
 
 def _query_gradient(kv: Ref, d_query: Ref, walk: TileWalk, shared: _Shared) -> None:

@@ -20,6 +20,7 @@ from jaxdsa._src.kernels.tiles import (
     PER_ROW,
     TILE,
     across_columns,
+    full,
     load_small,
     operand_buffer,
     transposed,
@@ -52,7 +53,8 @@ def attention_weights(
     rotation: Rotation | None,
     out: jax.Array | None,
     lse: jax.Array,
-    delta: Ref,
+    delta: jax.Array,
+    alignments: Ref,
     first_token: jax.Array,
     *,
     num_tokens: int,
@@ -63,7 +65,7 @@ def attention_weights(
 
     Entry 0 is P and entry 1 is `scale * P * (d_out . value - delta)`, as `ptx.send_image` leaves
     them. Steps that a query does not take, and tokens past the end, stay unwritten. Given `out`, it
-    first adds `d_out . out` to `delta`.
+    puts `d_out . out` into `alignments`, and counts it as a further part of `delta`.
     """
     (tokens, heads, dim), value_dim = query.shape, d_out.shape[2]
     blocks = blocks_for(num_tokens, heads)
@@ -77,6 +79,7 @@ def attention_weights(
         out: Ref,
         lse: Ref,
         delta: Ref,
+        alignments: Ref,
         first: Ref,
         weights: Ref,
         *scratch: Ref,
@@ -121,13 +124,13 @@ def attention_weights(
             @for_each_turn
             def _(turn: Turn, walk: TileWalk, passed: _Passed) -> None:
                 own, keys = rotation and rotation.of_token(turn.token), passed.after(leading)
-                centre = load_small(turn.of(delta), PER_ROW)
+                given = load_small(turn.of(delta), PER_ROW)
                 _skip(stages, passed.place)
-                held, centre = _take_cotangent(own, centre, keys.place - 1, stages, out is not None)
+                held, alignment = _take_cotangent(own, keys.place - 1, stages, out is not None)
                 if out is not None:
-                    store_small(turn.of(delta), centre)
+                    store_small(turn.of(alignments), alignment)
                 mine = weights.at[turn.token - first, :, :, turn.heads]
-                _logit_gradients(held, centre, mine, walk, keys, shared, scale)
+                _logit_gradients(held, given + alignment, mine, walk, keys, shared, scale)
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -158,7 +161,7 @@ def attention_weights(
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, rotation, out, lse, delta, first_token.reshape(1))
+    )(query, kv, selection, d_out, rotation, out, lse, delta, alignments, first_token.reshape(1))
 
 
 def _skip(stages: Stages, place: jax.Array) -> None:
@@ -226,16 +229,16 @@ def _probabilities(
 
 
 def _take_cotangent(
-    rotation: Rotation | None, delta: jax.Array, place: jax.Array, stages: Stages, follows_out: bool
+    rotation: Rotation | None, place: jax.Array, stages: Stages, follows_out: bool
 ) -> tuple[list[jax.Array], jax.Array]:
-    """Its parts, turned forward, and the whole of delta."""
-    held = []
+    """Its parts, turned forward, and its product with the output if that came before it."""
+    held, alignment = [], full((TILE,), 0, PER_ROW)
     for part in stages.parts:
         stages.wait(place, part)
         d_out = stages.part(place, part)
         if follows_out:
             stages.wait(place - 1, part)
-            delta += _row_products(d_out, stages.part(place - 1, part))
+            alignment += _row_products(d_out, stages.part(place - 1, part))
             stages.release(place - 1, part)
         for tile in rotation.tiles if rotation else ():
             if rotation and tile * TILE // stages.width == part:
@@ -243,7 +246,7 @@ def _take_cotangent(
                 plgpu.commit_smem()
         held.append(plgpu.load(d_out, layout=MATRIX))
         stages.release(place, part)
-    return held, delta
+    return held, alignment
 
 
 def _row_products(*buffers: Ref) -> jax.Array:
