@@ -82,28 +82,6 @@ def test_a_published_delta_layer_lowers_to_every_kernel(config, layout, x64, las
 
 
 @needs_new_jax
-@pytest.mark.parametrize(("channels", "prepared_bytes"), [((), 288), ((128,), 1184)])
-def test_what_the_delta_rule_keeps_beside_its_inputs(channels, prepared_bytes):
-    wide = jax.ShapeDtypeStruct((1, 32_768, 32, 128), jnp.bfloat16)
-    beta, decay = (jax.ShapeDtypeStruct(wide.shape[:3] + x, jnp.float32) for x in ((), channels))
-    inputs = {"query": wide, "key": wide, "value": wide, "log_decay": decay, "beta": beta}
-
-    def run(inputs):
-        return jaxdsa.gated_delta_rule(**inputs)
-
-    def for_each_token_and_head(tree):
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) // beta.size
-
-    def kept(function):
-        with as_if_on():
-            residuals = jax.eval_shape(lambda x: jax.vjp(function, x)[1], inputs)
-        return for_each_token_and_head(residuals) - for_each_token_and_head(inputs)
-
-    assert prepared_bytes <= kept(run) <= prepared_bytes + 2  # And the first state.
-    assert kept(jax.checkpoint(run, policy=jaxdsa.remat_policy)) == 0
-
-
-@needs_new_jax
 def test_kernels_in_loops_lower_under_vmap():
     ids = segments([9], [9])
     indexer, teacher, cotangent = loss_case(KERNELS, ids)

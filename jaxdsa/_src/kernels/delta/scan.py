@@ -33,6 +33,8 @@ from jaxdsa._src.kernels.tiles import (
 
 _SHARED_BYTES = 226 * 1024
 _MOST_STAGES = 5
+# With this many, a scan is bound by memory, and running two at once gains nothing.
+_HEADS_AT_FULL_BANDWIDTH = 32
 
 
 class _Scan(NamedTuple):
@@ -65,12 +67,15 @@ def scan_both_ways(
 ) -> tuple[jax.Array, Scanned]:
     """The gradient of the first state, and each chunk's state and its gradient."""
     step = functools.partial(gradient_step, keeps=True)
-    (d_state, d_errors, d_states), (_, updates, states) = _launch(
-        "delta_states",
-        padding,
+    scans = (
         _Scan(step, stream._replace(value=d_out), d_final, results=2, reverse=True),
         _Scan(state_step, stream._replace(query=None, scores=None), state, results=2),
     )
+    if math.prod(state.shape[:2]) < _HEADS_AT_FULL_BANDWIDTH:
+        results = _launch("delta_states", padding, *scans)
+    else:
+        results = [_launch("delta_states", padding, scan)[0] for scan in scans]
+    (d_state, d_errors, d_states), (_, updates, states) = results
     return d_state, Scanned(d_out, d_errors, updates, states, d_states)
 
 
@@ -82,7 +87,7 @@ def scan_gradient_summary(stream: Stream, padding: Padding, d_state: jax.Array) 
 
 
 def _launch(name: str, padding: Padding, *scans: _Scan) -> list[list[jax.Array]]:
-    """Each scan's final state and results. Scans run side by side, as one rarely fills the GPU."""
+    """Each scan's final state and results. The scans run side by side."""
     (batch, heads, rows, _), value = scans[0].state.shape, scans[0].stream.value
     blocks = len(scans), batch, heads, len(HALVES)
 

@@ -78,13 +78,19 @@ def _forward(
             chain.entering_states(summary, segment_ids, state),
         )
     out, final = path.forward(inputs, prepared, state, options=options)
-    return (checkpoint_name(out, remat.OUTPUT), final), (inputs, prepared, state, links)
+    # With a decay per channel, what was prepared is as large as the inputs.
+    kept = None if inputs.per_channel else prepared
+    return (checkpoint_name(out, remat.OUTPUT), final), (inputs, kept, state, links)
 
 
 def _backward(
     chain: Chain, path: ModuleType, options: DeltaOptions, residuals: Any, cotangents: Any
 ) -> tuple[DeltaInputs, jax.Array, None]:
     (inputs, prepared, state, links), (d_out, d_final) = residuals, cotangents
+    if inputs.per_channel:
+        # Without the barrier XLA would reuse the forward pass's, and keep them after all.
+        inputs, d_out = jax.lax.optimization_barrier((inputs, d_out))
+        prepared = path.prepare(inputs, options=options)
     if links is None:
         d_inputs, d_state = path.backward(inputs, prepared, state, d_out, d_final, options=options)
         return d_inputs, d_state, None
