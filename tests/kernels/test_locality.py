@@ -21,21 +21,26 @@ def lists(first_among, later_among):
 
 def test_lists_of_few_rows_fit_and_stay_as_they_are():
     indices = lists(5000, 9000)
-    selection, fit = plan(Selection(indices))
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
     assert fit.tolist() == [True, True]
     np.testing.assert_array_equal(selection.indices, indices)
 
 
 def test_lists_are_sorted_if_some_do_not_fit():
     indices = lists(5000, ROWS)
-    selection, fit = plan(Selection(indices))
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
     assert fit.tolist() == [True, False]
     np.testing.assert_array_equal(selection.indices, np.roll(np.sort(indices), -1, axis=-1))
 
 
+def test_lists_known_to_ascend_need_no_branch():
+    assert "stablehlo.case" in plan.lower(Selection(lists(9, 9), maybe_shuffled=True)).as_text()
+    assert "stablehlo.case" not in plan.lower(Selection(lists(9, 9))).as_text()
+
+
 def test_ascending_lists_are_not_sorted_again():
     indices = np.sort(lists(ROWS, ROWS))
-    selection, fit = plan(Selection(indices))
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
     assert fit.tolist() == [False, False]
     np.testing.assert_array_equal(selection.indices, indices)
 

@@ -19,14 +19,14 @@ _BINS = 2**16  # Rows are counted modulo this, which is far more than fit.
 def plan_for_cache(
     selection: Selection, rows: int, dim: int, tokens: jax.Array
 ) -> tuple[Selection, jax.Array]:
-    """Whether the rows of the queries around each of `tokens` fit. If some do not, lists are
-    sorted, so that all blocks sweep the keys in step.
+    """Whether the rows of the queries around each of `tokens` fit. If some do not, shuffled lists
+    are sorted, so that all blocks sweep the keys in step.
     """
     if rows * dim <= _CACHED_ELEMENTS:
         return selection, jnp.ones_like(tokens, bool)
     sample = jax.tree.map(lambda x: _around(x, tokens), selection.folded(rows))
     fit = _count_rows(sample) <= _CACHED_ELEMENTS // dim
-    if (listed := sample.indices) is None:
+    if (listed := sample.indices) is None or not selection.maybe_shuffled:
         return selection, fit
     descends = (listed[..., 1:] >= 0) & (listed[..., 1:] < listed[..., :-1])
     wanted = descends.any() & ~fit.all()

@@ -39,4 +39,5 @@ class SelectionByOwner:
             held,
             indices=jnp.where((slots >= 0) & (slots < length), slots, -1),
             usual_count=-(-slots.shape[-1] // shards.count),
+            maybe_shuffled=False,
         )

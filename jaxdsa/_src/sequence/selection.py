@@ -16,12 +16,14 @@ class Selection:
       ranges: Pairs `(start, stop)`, each [B, T] and within the keys.
       longest_ranges: The most rows that each range can hold.
       usual_count: How many rows a query usually lists, where that is far below K.
+      maybe_shuffled: Whether the lists may be worth sorting. It affects only the speed.
     """
 
     indices: jax.Array | None = None
     ranges: tuple[tuple[jax.Array, jax.Array], ...] = ()
     longest_ranges: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     usual_count: int | None = dataclasses.field(default=None, metadata={"static": True})
+    maybe_shuffled: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def folded(self, num_rows: int) -> "Selection":
         """With the batch folded into both queries and rows, and -1 for every ignored entry."""

@@ -87,7 +87,7 @@ def sparse_mla(
     out, lse = run_sharded(
         attend,
         cp,
-        (query, kv, Selection(as_indices(indices)), sinks, angles),
+        (query, kv, Selection(as_indices(indices), maybe_shuffled=True), sinks, angles),
         ("B T H", "B T", "B T", "H", "B T"),
         "B T H",
         document_offsets,

@@ -102,7 +102,7 @@ def alignment(d_out: jax.Array, out: jax.Array) -> jax.Array:
     """`d_out . out`. A rotation keeps it, so the output need not be turned forward again."""
     wide = wide_type(out.dtype)
     # A query with no keys gives zeros. Its cotangent may be NaN, as it often is on padding.
-    return jnp.where(out == 0, 0, d_out.astype(wide) * out.astype(wide)).sum(axis=-1)
+    return jnp.where(out.any(axis=-1), (d_out.astype(wide) * out.astype(wide)).sum(axis=-1), 0)
 
 
 def masked_logits(query: jax.Array, keys: jax.Array, window: Window, scale: float) -> jax.Array:
