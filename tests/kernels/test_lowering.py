@@ -92,6 +92,25 @@ def test_kernels_in_loops_lower_under_vmap():
 
 
 @needs_new_jax
+def test_sorting_a_callers_lists_lowers_under_vmap_and_shard_map_in_64_bit_mode():
+    cp, tokens = ContextParallel("cp"), 12_008  # More rows than fit in L2.
+
+    def total(query, kv, indices):
+        return jaxdsa.sparse_mla(query, kv, indices, scale=0.1, value_dim=512, cp=cp).sum()
+
+    by_token = jax.P(None, "cp")
+    run = jax.shard_map(jax.grad(total, (0, 1)), in_specs=by_token, out_specs=by_token)
+    with jax.enable_x64(True), as_if_on(cp=4):
+        traced = jax.jit(jax.vmap(run)).trace(
+            jax.ShapeDtypeStruct((2, 1, tokens, 3, 576), jnp.bfloat16),
+            jax.ShapeDtypeStruct((2, 1, tokens, 576), jnp.bfloat16),
+            jax.ShapeDtypeStruct((2, 1, tokens, 70), jnp.int64),
+        )
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.sort" in text and "sparse_attention_gradients" in text
+
+
+@needs_new_jax
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])
 def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
     layer, x = small_v4("sparse", stage=stage, dtype=jnp.bfloat16), jnp.ones((1, 40, 20))
