@@ -10,7 +10,7 @@ from jaxdsa._src.kernels.launch import launches_kernels, pad_to, round_up, unfol
 from jaxdsa._src.kernels.ptx import RUN
 from jaxdsa._src.kernels.radix_select import Best, Candidates, keep_best
 from jaxdsa._src.kernels.tiles import TILE
-from jaxdsa._src.sequence.selection import Selection, fold_batch
+from jaxdsa._src.sequence.selection import Selection, fold_batch, sort_rows
 
 # Room for scores. One tile of queries always gets what it needs.
 _MOST_BYTES = 720_000_000
@@ -95,8 +95,7 @@ def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
     """With -1 at the end. One selection from ascending rows ascends already."""
     if not merged:
         return best.rows
-    rows = best.rows[..., :topk].astype(jnp.uint32)
-    return jnp.sort(rows, axis=-1, stable=False).astype(jnp.int32)
+    return sort_rows(best.rows[..., :topk])
 
 
 def _patches_of_tiles(start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Selection, sort_rows
 
 _NEIGHBOURS = 64  # About as many queries as run at once.
 _CACHED_ELEMENTS = 10_000 * 576  # Of keys, each with its float32 gradient.
@@ -30,7 +30,7 @@ def plan_for_cache(
         return selection, fit
     descends = (listed[..., 1:] >= 0) & (listed[..., 1:] < listed[..., :-1])
     wanted = descends.any() & ~fit.all()
-    indices = lax.cond(wanted, _ascending, lambda x: x, selection.indices)
+    indices = lax.cond(wanted, sort_rows, lambda x: x, selection.indices)
     return dataclasses.replace(selection, indices=indices), fit
 
 
@@ -48,8 +48,3 @@ def _count_rows(sample: Selection) -> jax.Array:
         hit = jax.vmap(lambda x: jnp.zeros(_BINS, jnp.int32).at[x].set(1, mode="drop"))(bins)
         counts.append(hit.sum(axis=1))
     return jnp.stack(counts).sum(axis=0)
-
-
-def _ascending(indices: jax.Array) -> jax.Array:
-    """With negative entries last."""
-    return jnp.sort(indices.astype(jnp.uint32), axis=-1, stable=False).astype(indices.dtype)

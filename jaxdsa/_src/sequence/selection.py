@@ -46,6 +46,11 @@ def fold_batch(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[2:])
 
 
+def sort_rows(rows: jax.Array) -> jax.Array:
+    """Each list ascending, with negative entries last: as unsigned numbers they are the largest."""
+    return jnp.sort(rows.astype(jnp.uint32), axis=-1, stable=False).astype(jnp.int32)
+
+
 def used_span(used: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Along the last axis: the first True, and how many entries reach from it to the last True."""
     place = jax.lax.broadcasted_iota(jnp.int32, used.shape, used.ndim - 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.ops.blocks import product, scan_queries, wide_type
-from jaxdsa._src.sequence.selection import Selection, fold_batch
+from jaxdsa._src.sequence.selection import Selection, fold_batch, sort_rows
 from jaxdsa._src.sequence.varying import varying_like
 
 _KEY_BLOCK = 2048
@@ -75,9 +75,9 @@ def select(
 
 
 def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
-    """With -1 at the end: as an unsigned number it is the largest."""
+    """With -1 at the end."""
     del topk, merged
-    return jnp.sort(best[1].astype(jnp.uint32), axis=-1, stable=False).astype(jnp.int32)
+    return sort_rows(best[1])
 
 
 def _ordered(scores: jax.Array) -> jax.Array:
