@@ -200,6 +200,13 @@ def test_delta_rule(kind, heads, widths, gate):
     check_delta(KERNELS, case)
 
 
+def test_delta_rule_with_a_launch_for_each_backward_scan(monkeypatch):
+    from jaxdsa._src.kernels.delta import scan
+
+    monkeypatch.setattr(scan, "_HEADS_AT_FULL_BANDWIDTH", 1)
+    check_delta(KERNELS, delta_case(KERNELS, "gdn", segments([70, -2, 9]), (1, 1), (80, 72)))
+
+
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 def test_delta_summaries(kind):
     from jaxdsa._src.kernels import delta_rule
