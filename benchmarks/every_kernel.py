@@ -49,7 +49,7 @@ def indexer(fp8=False, repeatable=False):
     return functools.partial(both_passes, loss), (normal(64, 128), normal(128), normal(64) / 64)
 
 
-def delta_rule(*channels):
+def delta_rule(heads, *channels):
     """On two ranks, as a `vmap` axis, so that the summaries run too."""
     options = {"cp": jaxdsa.ContextParallel("cp", layout="contiguous"), "normalize_qk": True}
 
@@ -62,8 +62,8 @@ def delta_rule(*channels):
     def rank(ids, *floats):
         return both_passes(functools.partial(forward, ids), *floats)
 
-    gates = -abs(normal(2, *channels, dtype=np.float32)) / 32, abs(normal(2)) / 4
-    arrays = IDS, *(normal(2, 128) for _ in range(3)), *gates
+    gates = -abs(normal(heads, *channels, dtype=np.float32)) / 32, abs(normal(heads)) / 4
+    arrays = IDS, *(normal(heads, 128) for _ in range(3)), *gates
     return jax.vmap(rank, axis_name="cp"), [x.reshape(2, 1, -1, *x.shape[2:]) for x in arrays]
 
 
@@ -76,8 +76,11 @@ PROGRAMS = {
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),
     "repeatable_fp8_indexer": lambda: indexer(fp8=True, repeatable=True),
-    "gdn": delta_rule,
-    "kda": lambda: delta_rule(128),
+    "gdn": lambda: delta_rule(2),
+    "kda": lambda: delta_rule(2, 128),
+    # From 32 heads on, each backward scan has a launch of its own.
+    "many_head_gdn": lambda: delta_rule(32),
+    "many_head_kda": lambda: delta_rule(32, 128),
 }
 
 if __name__ == "__main__":

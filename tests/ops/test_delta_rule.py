@@ -81,6 +81,13 @@ def test_uneven_widths_and_grouped_heads(path, kind, gate, lengths):
 
 @both_kinds
 @pytest.mark.slow
+def test_many_heads(path, kind):
+    """From 32 heads in all rows, the kernels launch each backward scan on its own."""
+    check_delta(path, delta_case(path, kind, PACKINGS, heads=(11, 11)))
+
+
+@both_kinds
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 1100])
 def test_one_token_and_several_blocks_of_chunks(path, kind, tokens):
     check_delta(path, delta_case(path, kind, segments([tokens]), gate="bounded"))
