@@ -1,6 +1,6 @@
 import json
+import re
 import shutil
-import sys
 import time
 
 import filelock
@@ -84,16 +84,24 @@ def test_another_run_is_refused(folder, options, message):
         ("jaxdsa.json", json.dumps({"format": 2}), "has format 2, and this jaxdsa reads 1"),
         ("jaxdsa.json", "", "does not name a format"),
         ("jaxdsa.json", None, "holds checkpoints, but no jaxdsa.json"),
-        ("checkpoints/5/run/metadata", "{", "checkpoints/5 cannot be read"),
-        ("checkpoints/5/arrays/manifest.ocdbt", "", "checkpoints/5 cannot be read"),
     ],
 )
-def test_a_foreign_or_damaged_folder_is_left_alone(folder, monkeypatch, name, text, message):
-    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # A failed read replaces it.
+def test_a_foreign_folder_is_left_alone(folder, name, text, message):
     (folder / name).unlink()
     if text is not None:
         (folder / name).write_text(text)
     refused(folder, message, TEXT)
+
+
+@pytest.mark.parametrize(("name", "text"), [("run/metadata", "{"), ("arrays/manifest.ocdbt", "")])
+def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
+    """In a process of its own, as the other reads outlive the one that fails."""
+    (folder / "checkpoints/5" / name).write_text(text)
+    before, process = contents(folder), start(TEXT, "--out", folder)
+    _, errors = process.communicate()
+    assert process.returncode == 1 and "Traceback" not in errors
+    assert re.match("jaxdsa: .*checkpoints/5 cannot be read", errors.splitlines()[-1])
+    assert contents(folder) == before
 
 
 def test_two_runs_do_not_share_a_folder(folder):
