@@ -16,13 +16,13 @@ def start(*options, **variables):
     )
 
 
-def finish(*processes):
+def finish(*processes, status=0):
     try:
         outputs = [process.communicate(timeout=400) for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert not any(process.returncode for process in processes), outputs
+    assert all(process.returncode == status for process in processes), outputs
     return outputs
 
 

@@ -97,9 +97,9 @@ def test_a_foreign_folder_is_left_alone(folder, name, text, message):
 def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
     """In a process of its own, as the other reads outlive the one that fails."""
     (folder / "checkpoints/5" / name).write_text(text)
-    before, process = contents(folder), start(TEXT, "--out", folder)
-    _, errors = process.communicate()
-    assert process.returncode == 1 and "Traceback" not in errors
+    before = contents(folder)
+    ((_, errors),) = finish(start(TEXT, "--out", folder), status=1)
+    assert "Traceback" not in errors
     assert re.match("jaxdsa: .*checkpoints/5 cannot be read", errors.splitlines()[-1])
     assert contents(folder) == before
 
