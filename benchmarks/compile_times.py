@@ -1,6 +1,7 @@
 """Seconds to trace, lower and compile each kernel. Needs JAX's CUDA plugin, but no GPU."""
 
 import time
+from collections import defaultdict
 from unittest import mock
 
 import jax
@@ -10,14 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
 def launches_of(program):
-    """Each kernel of a program, with the types of its arguments."""
-    found, real = {}, plgpu.kernel
+    """Each kernel's launches in a program, with the types of their arguments."""
+    found, real = defaultdict(list), plgpu.kernel
 
     def recording(body, **options):
         def launch(*arguments):
             # A new function, so that no trace of it is cached.
             fresh = real(lambda *refs: body(*refs), **options)
-            found[body.__name__] = fresh, jax.tree.map(jax.typeof, arguments)
+            found[body.__name__].append((fresh, jax.tree.map(jax.typeof, arguments)))
             return real(body, **options)(*arguments)
 
         return launch
@@ -50,6 +51,7 @@ if __name__ == "__main__":
     mesh = absent_h100s(1)
     for name, program in PROGRAMS.items():
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            launches = launches_of(program)
-        for kernel, launch in launches.items():
-            report(f"{name}: {kernel}", f"{seconds(*launch, mesh):6.1f} s")
+            kernels = launches_of(program)
+        for kernel, launches in kernels.items():
+            slowest = max(seconds(*launch, mesh) for launch in launches)
+            report(f"{name}: {kernel}", f"{slowest:6.1f} s")
