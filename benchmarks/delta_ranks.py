@@ -12,9 +12,10 @@ from common import Compiler, announce, check, milliseconds, report, report_kerne
 from delta_rule import HEADS, WIDTH, check_the_end, delta_inputs, forward
 
 from jaxdsa import ContextParallel
-from jaxdsa._src.kernels import delta_rule as kernels
-from jaxdsa._src.kernels.delta import scan
-from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions, roles_of
+from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.kernels.sm90.delta import backend as kernels
+from jaxdsa._src.kernels.sm90.delta import scan
+from jaxdsa._src.sequence.documents import roles_of
 
 TOKENS = 131_072
 # Ranks that share the tokens, and ranks that share the heads.
@@ -70,13 +71,13 @@ def summary_calls(tokens=TOKENS // 16, heads=HEADS):
     gates = log_decay / 1024, beta / 64
     inputs = DeltaInputs(query, key, value, *gates, None, None, roles_of(arrays[1]))
     prepared = kernels.prepare(inputs, options=DeltaOptions(WIDTH**-0.5, True, None))
-    stream, padding = jax.jit(kernels._stream)(inputs, prepared)
+    operands, padding = jax.jit(kernels._operands)(inputs, prepared)
     start = jnp.broadcast_to(jnp.eye(2 * WIDTH, WIDTH, -WIDTH), (2, heads, 2 * WIDTH, WIDTH))
     summarize = jax.jit(scan.scan_summary)
     calls = {
-        "h and M in one kernel": (stream, padding, start),
-        "h alone": (stream, padding, start[:, :, :WIDTH]),
-        "M alone": (stream._replace(value=0 * stream.value), padding, start[:, :, WIDTH:]),
+        "h and M in one kernel": (operands, padding, start),
+        "h alone": (operands, padding, start[:, :, :WIDTH]),
+        "M alone": (operands._replace(value=0 * operands.value), padding, start[:, :, WIDTH:]),
     }
     both, *apart = (summarize(*call) for call in calls.values())
     check(apart, jnp.split(both, 2, axis=2))

@@ -12,7 +12,7 @@ from common import (
     report_kernels,
     temporary_gigabytes,
 )
-from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
+from published_layer import COMPILER_OPTIONS, CONFIG, TWO_RUNS_TOLERANCE, both_passes, new_layer
 
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
 
@@ -44,6 +44,14 @@ def dense_passes(layer, x, d_y):
     return y, pull_back(d_y)
 
 
+def of_first_tokens(run, layer, x, d_y):
+    """Their output and gradients. They select all that they see, so both layers must agree."""
+    first = CONFIG.index_topk
+    y, (d_layer, d_x) = run(layer, x, d_y.at[:, first:].set(0))
+    d_layer.indexer = None
+    return y[:, :first], d_x[:, :first], jax.tree.leaves(d_layer)
+
+
 def main():
     layer = jax.jit(new_layer)()
 
@@ -59,8 +67,10 @@ def main():
     for tokens, pair in programs.items():
         arguments = layer, *(normal(seed, (1, tokens, CONFIG.hidden_size)) for seed in range(2))
         sparse, dense = (program.result() for program in pair)
-        # The first tokens select all that they see, so there the two layers are one function.
-        check(*(run(*arguments)[0][:, : CONFIG.index_topk] for run in (sparse, dense)))
+        errors = check(
+            *(of_first_tokens(run, *arguments) for run in (sparse, dense)), TWO_RUNS_TOLERANCE
+        )
+        report(f"{tokens} tokens, largest difference", f"{max(errors):8.2%}")
         for name, run in ("sparse", sparse), ("dense", dense):
             time = milliseconds(run, *arguments)
             report(f"{tokens} tokens, {name}", f"{time:8.1f} ms, {temporary_gigabytes(run):.1f} GB")

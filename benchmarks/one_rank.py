@@ -1,7 +1,7 @@
 """One rank's work at CP 8 and 131,072 tokens, on one GPU. Transfers are not timed.
 
 Local copies stand in for the collectives: the rank n places back holds this rank's keys with their
-channels rolled by n.
+channels rolled by n within each eight. The gradients that come home are then true ones.
 """
 
 import functools
@@ -21,7 +21,7 @@ from common import (
     report_kernels,
     temporary_gigabytes,
 )
-from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
+from published_layer import COMPILER_OPTIONS, CONFIG, TWO_RUNS_TOLERANCE, both_passes, new_layer
 
 import jaxdsa
 from jaxdsa import ContextParallel, reference
@@ -35,10 +35,16 @@ LAYER_CASES = [("zigzag", exchange, [TOKENS]) for exchange in EXCHANGES]
 LAYER_CASES += [(layout, "ring", DOCUMENTS) for layout in ("zigzag", "zigzag_per_document")]
 
 
+def rolled(x, places):
+    return jnp.roll(x.reshape(*x.shape[:-1], -1, RANKS), places, -1).reshape(x.shape)
+
+
 def all_shards(shard, rank):
-    return jnp.concatenate(
-        [jnp.roll(shard, (rank - owner) % RANKS, -1) for owner in range(RANKS)], 1
-    )
+    return jnp.concatenate([rolled(shard, rank - owner) for owner in range(RANKS)], 1)
+
+
+def summed_shards(whole, rank):
+    return sum(rolled(x, owner - rank) for owner, x in enumerate(jnp.split(whole, RANKS, 1)))
 
 
 def as_rank(rank, segment_ids=None):
@@ -49,9 +55,9 @@ def as_rank(rank, segment_ids=None):
             lambda real, name: rank if name == "cp" else real(name), jax.lax.axis_index
         ),
         pcast=lambda x, *_, **__: x,
-        ppermute=lambda x, *_: jnp.roll(x, 1, -1),
+        ppermute=lambda x, *_: rolled(x, 1),
         all_gather=lambda x, *_, **__: segment_ids if x.ndim == 2 else all_shards(x, rank),
-        psum_scatter=lambda x, *_, **__: x.reshape(1, RANKS, SHARD, -1).sum(axis=1),
+        psum_scatter=lambda x, *_, **__: summed_shards(x, rank),
     )
 
 
@@ -77,13 +83,21 @@ def time_attention(programs):
     rows = jaxdsa.to_layout(np.arange(TOKENS)[None], RANKS, shard=RANK)[0]
     query, kv, d_out = attention_inputs()
     indices, few = jnp.asarray(random_indices(rows + 1, 2048, ascending=True)), np.s_[:, ::1024]
-    whole = jaxdsa.from_layout(all_shards(kv, RANK), RANKS)
+
+    def exact(query, kv, indices, **options):
+        whole = jaxdsa.from_layout(all_shards(kv, RANK), RANKS)
+        return reference.sparse_mla(query, whole, indices, **options)
+
+    # Only a few queries get a cotangent, so the reference needs no others.
     want = jax.jit(attention_passes, static_argnums=0)(
-        reference.sparse_mla, query[few], whole, indices[few], d_out[few]
+        exact, query[few], kv, indices[few], d_out[few]
     )
+    only_few = jnp.zeros_like(d_out).at[few].set(d_out[few])
     for exchange, program in programs.items():
         run = program.result()
-        check([x[few] for x in run(query, kv, indices, d_out)[:2]], want[:2])
+        out, d_query, d_kv = run(query, kv, indices, only_few)
+        check([out[few], d_query[few], d_kv], want)
+        del out, d_query
         time = milliseconds(run, query, kv, indices, d_out)
         report(f"sparse_mla, {exchange}", f"{time:8.1f} ms, {temporary_gigabytes(run):.1f} GB")
 
@@ -121,11 +135,15 @@ def compile_layer(compiler, layout, exchange):
 
 
 def time_layers(programs):
-    inputs = layer_inputs()
+    inputs, first = layer_inputs(), None
     for layout, exchange, lengths in LAYER_CASES:
         run, row = programs[layout, exchange].result(), jax.device_put(packing(layout, lengths))
-        if not all_finite(run(*inputs, 0, *row)):
+        results = run(*inputs, RANK, *row)
+        if not all_finite(results):
             raise SystemExit("The layer's results are not finite.")
+        if lengths == [TOKENS]:  # All exchanges must give one output and the same gradients.
+            first = first or results
+            check(results, first, TWO_RUNS_TOLERANCE)
         times = np.array([milliseconds(run, *inputs, x, *row) for x in range(RANKS)])
         report(
             f"layer, {layout}, {exchange}, {len(lengths)} documents",

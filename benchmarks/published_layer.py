@@ -9,6 +9,7 @@ from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 CONFIG = DeepSeekSparseAttentionConfig.deepseek_v32()
 # Every product goes to cuBLAS's first choice. Tuning takes minutes, and memory of its own.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+TWO_RUNS_TOLERANCE = 2e-2  # Between two layers in bfloat16, each with its own 1%.
 
 
 def new_layer(**options):

@@ -1,5 +1,7 @@
 """Long-context training in JAX: sparse and linear attention, packed and across devices."""
 
+from jaxdsa._src.base.checks import checking_mode
+from jaxdsa._src.contracts.delta import DecayGate
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.ops.loss.api import indexer_loss
@@ -9,9 +11,7 @@ from jaxdsa._src.ops.topk.api import indexer_topk
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
 from jaxdsa._src.parallel.layouts import from_layout, to_layout
 from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
-from jaxdsa._src.sequence.checks import checking_mode
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
-from jaxdsa._src.sequence.recurrence import DecayGate
 from jaxdsa._src.sequence.rope import InverseRope
 
 __version__ = "0.1.0"

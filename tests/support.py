@@ -197,10 +197,10 @@ def cpu_mesh(explicit=False, **sizes):
     )
 
 
-def as_if_on(kind="NVIDIA H100 80GB HBM3", **sizes):
+def as_if_on(kind="NVIDIA H100 80GB HBM3", cores=132, **sizes):
     """A context in which functions trace, and lower, for GPUs that are not there."""
     device, types = (
-        jax.sharding.AbstractDevice(kind, 132, "gpu"),
+        jax.sharding.AbstractDevice(kind, cores, "gpu"),
         (jax.sharding.AxisType.Auto,) * len(sizes),
     )
     mesh = jax.sharding.AbstractMesh(

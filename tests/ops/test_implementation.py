@@ -1,3 +1,5 @@
+import re
+import types
 import warnings
 
 import jax
@@ -5,14 +7,16 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdsa
-from jaxdsa._src.ops.implementation import choose
+from jaxdsa._src.kernels import generations
+from jaxdsa._src.kernels.common.generation import Generation, Kernels
+from jaxdsa._src.ops.attention import xla
 from tests.support import as_if_on, needs_new_jax
 
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
 
 
-def trace(dtype=jnp.bfloat16, width=64, **options):
-    shapes = [((1, 4, 2, width), dtype), ((1, 4, width), dtype), ((1, 4, 2), jnp.int32)]
+def trace(dtype=jnp.bfloat16, width=64, tokens=4, **options):
+    shapes = [((1, tokens, 2, width), dtype), ((1, 4, width), dtype), ((1, tokens, 2), jnp.int32)]
     arrays = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
     return str(jax.make_jaxpr(lambda *x: jaxdsa.sparse_mla(*x, scale=1, **options))(*arrays))
 
@@ -54,4 +58,54 @@ def test_a_hopper_takes_the_kernels_unless_told():
 def test_old_jax_is_named(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with as_if_on(H100), pytest.raises(ValueError, match=r"need JAX 0\.11\.2 or later"):
-        choose("sparse_mla", "mosaic_gpu", jnp.bfloat16)
+        trace(implementation="mosaic_gpu")
+
+
+def attach(monkeypatch, kind, capability, cores=78):
+    """As JAX describes a GPU that is there."""
+    fields = {"device_kind": kind, "compute_capability": capability, "core_count": cores}
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(platform="gpu", **fields)])
+    return as_if_on(kind, cores=None)
+
+
+@needs_new_jax
+def test_the_compute_capability_outranks_the_name(monkeypatch):
+    with attach(monkeypatch, "Graphics Device", "9.0"):
+        assert "sparse_attention_forward" in trace()
+    with as_if_on("GH200 120GB"):
+        assert "sparse_attention_forward" in trace()
+    with attach(monkeypatch, "NVIDIA H9", "8.9"), pytest.raises(ValueError, match="need a Hopper"):
+        trace(implementation="mosaic_gpu")
+
+
+@needs_new_jax
+def test_persistent_grids_follow_the_number_of_sms(monkeypatch):
+    def blocks():
+        return int(re.search(r"grid=\((\d+)", trace(tokens=200))[1])
+
+    for kind, cores, want in ("NVIDIA H100 PCIe", 114, 114), ("NVIDIA H800", None, 132):
+        with as_if_on(kind, cores):
+            assert blocks() == want
+    with attach(monkeypatch, "NVIDIA H20", "9.0"):
+        assert blocks() == 78
+
+
+def test_another_generation_needs_only_to_be_listed(monkeypatch):
+    def forward(*arrays, **options):
+        return jax.tree.map(jnp.cbrt, xla.forward(*arrays, **options))
+
+    class Backend(types.ModuleType):
+        def declines(self, dtype, *, key_dim, **_):
+            return "its keys are narrow" if key_dim > 64 else None
+
+    backend = Backend("backend")
+    backend.forward = forward
+    new = Generation("a B200", "10.0", "NVIDIA B", (0,), lambda: Kernels(attention=backend))
+    monkeypatch.setattr(generations, "GENERATIONS", (*generations.GENERATIONS, new))
+    with attach(monkeypatch, "NVIDIA B200", "10.0"):
+        assert "cbrt" in trace()
+        with pytest.raises(ValueError, match="its keys are narrow"):
+            trace(width=65, implementation="mosaic_gpu")
+        with pytest.warns(UserWarning, match="no kernels for 'NVIDIA B200'"):
+            ones = [jax.ShapeDtypeStruct((1,) * rank, jnp.bfloat16) for rank in (4, 3, 3)]
+            jax.eval_shape(lambda *x: jaxdsa.indexer_topk(*x, topk=1), *ones)

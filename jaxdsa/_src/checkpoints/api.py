@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.configs import layer_config, text_config
 from jaxdsa._src.checkpoints.files import Checkpoint, Entry, replace_tensors
@@ -21,7 +22,6 @@ from jaxdsa._src.layers.base import parameters_by_name
 from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
-from jaxdsa._src.sequence.checks import check_integer
 
 
 def load_layer(

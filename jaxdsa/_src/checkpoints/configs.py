@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from jaxdsa._src.base.checks import check_choice, check_integer
 from jaxdsa._src.layers.compressed_config import (
     HEAVY,
     PUBLISHED_RATIOS,
@@ -13,7 +14,6 @@ from jaxdsa._src.layers.compressed_config import (
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig, owns_indexer
-from jaxdsa._src.sequence.checks import check_choice, check_integer
 from jaxdsa._src.sequence.rope import Yarn
 
 _INDEXER_PAIRS_NEIGHBOURS = {"deepseek_v32": False, "glm_moe_dsa": True}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdsa._src.sequence.checks import check_choice, check_integer
+from jaxdsa._src.base.checks import check_choice, check_integer
 
 Block = tuple[int, ...]
 _LARGEST = 448

@@ -8,7 +8,7 @@ from typing import get_args
 
 from jaxdsa._src.commands.doctor import run_doctor
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.parallel.context import Exchange
+from jaxdsa._src.parallel.context import ExchangeName
 from jaxdsa._src.parallel.layouts import LayoutName
 from jaxdsa._src.training.presets import PRESETS
 
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         mesh, "--dp", 1, None, "groups of those; default: 1, or all devices of several processes"
     )
     mesh.add_argument("--layout", choices=get_args(LayoutName), default="zigzag")
-    mesh.add_argument("--exchange", choices=get_args(Exchange), default="ring")
+    mesh.add_argument("--exchange", choices=get_args(ExchangeName), default="ring")
 
     cluster = train.add_argument_group("several processes", "Under Slurm's srun none is needed.")
     cluster.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")

@@ -42,7 +42,7 @@ def run_doctor() -> bool:
     if healthy[-1]:
         obstacle = obstacle_here()
         taken = "xla" if obstacle else "mosaic_gpu"
-        reason = obstacle or "this is a Hopper GPU; float32 and wider heads would take xla"
+        reason = obstacle or "this GPU has kernels; float32 and wider heads would take xla"
         print(f"\nIn bfloat16, at the published widths, operations take {taken}: {reason}.")
         print("Largest errors of results and gradients, against the reference in float32:")
         for name, check in _checks().items():

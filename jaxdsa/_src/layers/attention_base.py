@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdsa._src.base.checks import as_indices, check_choice
 from jaxdsa._src.layers.base import AttentionAux, Layer
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
 from jaxdsa._src.ops.attention.merge import share
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.api import divergence
-from jaxdsa._src.ops.loss.terms import Indexer, LossOptions, Teacher, loss_options
+from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence, loss_options
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import as_indices, check_choice
 from jaxdsa._src.sequence.selection import Selection
 
 Stage = Literal["sparse", "warmup", "frozen", "dense"]

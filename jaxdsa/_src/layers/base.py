@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.checks import Shapes, check_choice
+from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import Shapes, check_choice
-from jaxdsa._src.sequence.varying import varying_like
 
 KernelMetadata = Mapping[str, Mapping[str, Any]]
 

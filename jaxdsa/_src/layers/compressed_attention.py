@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts, project_groups
 from jaxdsa._src.layers.compressed_config import (
@@ -19,17 +21,15 @@ from jaxdsa._src.layers.compressed_config import (
 )
 from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
 from jaxdsa._src.ops.attention.core import attend
-from jaxdsa._src.ops.attention.keys import Keys
-from jaxdsa._src.ops.blocks import wide_type
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.terms import Teacher
+from jaxdsa._src.ops.loss.core import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.exchange import Keys
 from jaxdsa._src.parallel.groups import Groups
 from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rotate_last
 from jaxdsa._src.sequence.selection import Selection
-from jaxdsa._src.sequence.varying import varying_like
 
 
 class CompressedSparseAttention(AttentionLayer):

@@ -5,8 +5,8 @@ from typing import Literal, Self, get_args
 
 import numpy as np
 
+from jaxdsa._src.base.checks import check_choice, check_integer
 from jaxdsa._src.layers.sparse_config import check_config
-from jaxdsa._src.sequence.checks import check_choice, check_integer
 from jaxdsa._src.sequence.rope import Yarn, rope_frequencies
 
 LayerType = Literal[

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.layers.attention_base import Tokens
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.compressed_config import (
@@ -17,8 +18,7 @@ from jaxdsa._src.layers.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.indexer import scaled_weights
-from jaxdsa._src.ops.blocks import wide_type
-from jaxdsa._src.ops.loss.terms import Indexer
+from jaxdsa._src.ops.loss.core import Indexer
 from jaxdsa._src.parallel.groups import Groups
 from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.layouts import take_rows

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.layers.base import Parts
-from jaxdsa._src.ops.blocks import wide_type
 
 
 class ShortConvolution(nnx.Module):

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,17 +10,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.contracts.delta import DeltaBackend, DeltaOptions
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
 from jaxdsa._src.layers.convolution import ShortConvolution
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
-from jaxdsa._src.ops.blocks import wide_type
-from jaxdsa._src.ops.delta.core import delta_path, recur
+from jaxdsa._src.ops.delta.core import delta_backend, recur
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.relayout import in_whole_pieces
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.recurrence import DeltaOptions
 
 _SHARED_SPLITS = {
     **dict.fromkeys(["q_proj", "k_proj", "v_proj", "b_proj"], "_ H"),
@@ -94,10 +93,10 @@ class DeltaLayer(Layer):
         self._check_input(x, positions)
         widths = self._sizes.key_dim, self._sizes.value_dim
 
-        def path_for(dtype: Any) -> ModuleType:
-            return delta_path(dtype, *widths, self.implementation)
+        def backend_for(dtype: Any) -> DeltaBackend[Any]:
+            return delta_backend(dtype, *widths, self.implementation)
 
-        return self._on_all_ranks(x, segment_ids, None, document_offsets, path_for)
+        return self._on_all_ranks(x, segment_ids, None, document_offsets, backend_for)
 
     @property
     def _sizes(self) -> _Sizes:
@@ -136,7 +135,7 @@ class DeltaLayer(Layer):
             segment_ids,
             (self.A_log[...], self.dt_bias[...].reshape(decay.shape[2:])),
             None,
-            path=plan,
+            backend=plan,
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
         )
         gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)

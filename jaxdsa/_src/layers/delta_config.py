@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Self
 
-from jaxdsa._src.sequence.checks import check_sizes
-from jaxdsa._src.sequence.recurrence import check_lower_bound
+from jaxdsa._src.base.checks import check_sizes
+from jaxdsa._src.contracts.delta import check_lower_bound
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
-from jaxdsa._src.ops.blocks import wide_type
-from jaxdsa._src.ops.loss.terms import Indexer
+from jaxdsa._src.ops.loss.core import Indexer
 from jaxdsa._src.sequence.rope import rotate
 
 

@@ -13,7 +13,7 @@ from jaxdsa._src.layers.indexer import LightningIndexer
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.terms import Teacher
+from jaxdsa._src.ops.loss.core import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate, rotate_last

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from jaxdsa._src.sequence.checks import check_integer, check_sizes
+from jaxdsa._src.base.checks import check_integer, check_sizes
 from jaxdsa._src.sequence.rope import Yarn
 
 

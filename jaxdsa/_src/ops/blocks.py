@@ -7,18 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.sequence.selection import Selection, used_span
-from jaxdsa._src.sequence.varying import varying_like
 
 State = TypeVar("State")
 
 _BLOCK_BYTES = 1_000_000_000
 _RANGE_WINDOW = 512
 _SHORTEST_WINDOW = 32
-
-
-def wide_type(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, jnp.float32)
 
 
 def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

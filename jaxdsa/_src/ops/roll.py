@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.fetch import fetch_rows, where_tokens
 from jaxdsa._src.parallel.layouts import check_token_array, take_rows
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import check_integer
 from jaxdsa._src.sequence.documents import coordinates_of
 
 Tree = TypeVar("Tree")

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdsa._src.base.checks import Shapes, check_choice, check_values
 from jaxdsa._src.parallel.layouts import Array, Layout, LayoutName, make_layout
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import Shapes, check_choice, check_values
 from jaxdsa._src.sequence.documents import Coordinates
 
-Exchange = Literal["ring", "streaming", "all_gather"]
+ExchangeName = Literal["ring", "streaming", "all_gather"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +40,13 @@ class ContextParallel:
     axis_name: str
     _: dataclasses.KW_ONLY
     layout: LayoutName = "zigzag"
-    exchange: Exchange = "ring"
+    exchange: ExchangeName = "ring"
     batch_axis: str | tuple[str, ...] | None = None
     head_axis: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, get_args(LayoutName))
-        check_choice("exchange", self.exchange, get_args(Exchange))
+        check_choice("exchange", self.exchange, get_args(ExchangeName))
         axes = [self.axis_name, *_as_tuple(self.batch_axis), *_as_tuple(self.head_axis)]
         if not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
             raise ValueError(

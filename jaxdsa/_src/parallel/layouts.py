@@ -11,13 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.sequence.checks import (
-    Shapes,
-    check_choice,
-    check_integer,
-    check_values,
-    numpy_for,
-)
+from jaxdsa._src.base.arrays import numpy_for
+from jaxdsa._src.base.checks import Shapes, check_choice, check_integer, check_values
 
 LayoutName = Literal["zigzag", "zigzag_per_document", "contiguous"]
 Tree = TypeVar("Tree")

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from jaxdsa._src.base.arrays import numpy_for
+from jaxdsa._src.base.checks import Shapes, check_choice, check_integer, check_values
 from jaxdsa._src.parallel.layouts import (
     Array,
     LayoutName,
@@ -14,7 +16,6 @@ from jaxdsa._src.parallel.layouts import (
     make_layout,
     take_rows,
 )
-from jaxdsa._src.sequence.checks import Shapes, check_choice, check_integer, check_values, numpy_for
 
 
 class PackedDocuments(NamedTuple):

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.parallel.layouts import Layout, take_rows
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.varying import varying_like
 
 Move = Callable[[jax.Array], jax.Array]
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdsa._src.contracts.delta import DecayGate
 from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.parallel.context import checked_segment_ids
 from jaxdsa._src.plots import canvas
 from jaxdsa._src.plots.canvas import Axes
 from jaxdsa._src.reference import delta_rule as reference
-from jaxdsa._src.sequence.recurrence import PADDING, RESTARTS, DecayGate, roles_of
+from jaxdsa._src.sequence.documents import PADDING, RESTARTS, roles_of
 
 
 def delta_state(

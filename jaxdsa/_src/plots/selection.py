@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxdsa._src.base.checks import Shapes, check_integer
 from jaxdsa._src.parallel.context import checked_segment_ids
 from jaxdsa._src.plots import canvas
 from jaxdsa._src.plots.canvas import Axes
-from jaxdsa._src.sequence.checks import Shapes, check_integer
 from jaxdsa._src.sequence.documents import ends_group
 
 

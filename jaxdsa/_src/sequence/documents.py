@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.sequence.checks import Shapes
+from jaxdsa._src.base.checks import Shapes
+
+PADDING, CONTINUES, RESTARTS = 0, 1, 2
 
 
 class Coordinates(NamedTuple):
@@ -28,6 +30,13 @@ def coordinates_of(segment_ids: jax.Array) -> Coordinates:
     document = jnp.cumsum(starts, axis=1, dtype=jnp.int32) - 1
     position = row - lax.cummax(jnp.where(starts, row, 0), axis=1)
     return Coordinates(jnp.where(real, document, -1), jnp.where(real, position, 0))
+
+
+def roles_of(segment_ids: jax.Array) -> jax.Array:
+    """What each token does to a recurrent state. The first document continues the entering one."""
+    document, position = coordinates_of(segment_ids)
+    roles = jnp.where((document > 0) & (position == 0), RESTARTS, CONTINUES)
+    return jnp.where(document < 0, PADDING, roles).astype(jnp.int32)
 
 
 def ends_group(segment_ids: jax.Array, ratio: int) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.sequence.checks import check_positive
+from jaxdsa._src.base.checks import check_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxdsa._src.base.arrays import fold_batch
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +42,6 @@ class Selection:
             indices = jnp.where(valid, indices + first_row[..., None], -1)
         ranges = jax.tree.map(lambda bound: bound + first_row, self.ranges)
         return jax.tree.map(fold_batch, dataclasses.replace(self, indices=indices, ranges=ranges))
-
-
-def fold_batch(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, *x.shape[2:])
 
 
 def sort_rows(rows: jax.Array) -> jax.Array:

@@ -51,7 +51,9 @@ class _Run:
         """Everything that can be refused is checked before the model is made."""
         device, saved = mesh.devices.flat[0], folder.progress() if folder else None
         dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
-        implementation = choose("jaxdsa train", options.implementation, dtype)
+        implementation = choose(
+            "jaxdsa train", options.implementation, "xla", lambda _: "mosaic_gpu", lambda _: None
+        )
         settings = settings_for(options, mesh.shape[DATA_AXIS], saved.settings if saved else None)
         from_files: Reader = functools.partial(read_documents, options.files)
         corpus = Corpus(from_files if options.files else python_documentation, settings.seq_len)

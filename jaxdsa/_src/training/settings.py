@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 from typing import NamedTuple
 
+from jaxdsa._src.base.checks import check_choice
 from jaxdsa._src.ops.implementation import kernels_run_here
 from jaxdsa._src.parallel.layouts import length_multiple
-from jaxdsa._src.sequence.checks import check_choice
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.presets import PRESETS
 

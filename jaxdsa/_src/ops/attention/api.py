@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.ops.attention.core import attend, attention_options
-from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.parallel.context import ContextParallel, run_sharded
-from jaxdsa._src.sequence.checks import (
+from jaxdsa._src.base.checks import (
     Shapes,
     as_indices,
     check_integer,
     check_positive,
     check_same_dtype,
 )
+from jaxdsa._src.ops.attention.core import attend, attention_options
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel, run_sharded
 from jaxdsa._src.sequence.rope import InverseRope, rope_angles
 from jaxdsa._src.sequence.selection import Selection
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.base.arrays import wide_type
 
 
 class Partial(NamedTuple):
@@ -19,10 +19,14 @@ class Partial(NamedTuple):
         lse = jnp.full_like(query, -jnp.inf, wide_type(query.dtype), query.shape[:-1])
         return cls(jnp.zeros_like(lse, shape=(*lse.shape, value_dim)), lse)
 
-    def merge(self, other: "Partial") -> "Partial":
+    def merge(self, other: "Partial", sinks: jax.Array | None = None) -> "Partial":
+        """With `sinks`, each output has already given them their share, and no LSE counts them."""
         lse = jnp.logaddexp(self.lse, other.lse)
-        parts = (part.out * share(part.lse, lse)[..., None] for part in (self, other))
-        return Partial(jnp.add(*parts), lse)
+        whole, *logs = (
+            x if sinks is None else jnp.logaddexp(x, sinks) for x in (lse, self.lse, other.lse)
+        )
+        weights = [share(log, whole)[..., None] for log in logs]
+        return Partial(self.out * weights[0] + other.out * weights[1], lse)
 
     def with_sinks(self, sinks: jax.Array) -> jax.Array:
         """The output once the sinks have taken their share."""

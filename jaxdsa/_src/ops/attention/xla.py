@@ -1,21 +1,19 @@
-"""Sparse attention in plain XLA, a block of queries at a time."""
+"""`AttentionBackend` in plain XLA, a block of queries at a time."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.ops.attention.merge import Partial
-from jaxdsa._src.ops.blocks import (
-    Window,
-    fold_windows,
-    product,
-    scan_queries,
-    wide_type,
-    window_width,
-)
+from jaxdsa._src.ops.blocks import Window, fold_windows, product, scan_queries, window_width
 from jaxdsa._src.sequence.rope import rotate_last
-from jaxdsa._src.sequence.selection import Selection, fold_batch
+from jaxdsa._src.sequence.selection import Selection
+
+
+def declines(dtype: Any, *, key_dim: int, value_dim: int, rotates: bool) -> None:
+    """It takes every type and size."""
 
 
 def forward(
@@ -28,7 +26,6 @@ def forward(
     scale: float,
     value_dim: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output [B, T, H, Dv] and the LSE without the sink. `sinks` is [B, H]."""
     rows = fold_batch(kv)
 
     def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
@@ -66,9 +63,7 @@ def backward(
     scale: float,
     repeatable: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradient of `query`, that of `kv` in float32, and `delta` plus any `d_out . out`."""
-    if out is not None:
-        delta += alignment(d_out, out)
+    from_out = jnp.zeros_like(delta) if out is None else d_out_dot_out(d_out, out)
     rows, wide, value_dim = fold_batch(kv), wide_type(kv.dtype), d_out.shape[-1]
 
     def block(d_rows: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
@@ -90,16 +85,16 @@ def backward(
         d_rows, d_query = fold_windows(visit, (d_rows, jnp.zeros_like(query, wide)), selection)
         return d_rows, d_query.astype(query.dtype)
 
-    per_token = jax.tree.map(fold_batch, (query, d_out, lse, delta, inverse_angles))
+    per_token = jax.tree.map(fold_batch, (query, d_out, lse, delta + from_out, inverse_angles))
     inputs = selection.folded(kv.shape[1]), per_token
     d_rows, d_query = scan_queries(
         block, jnp.zeros_like(rows, wide), inputs, query_bytes(query, selection)
     )
-    return d_query.reshape(query.shape), d_rows.reshape(kv.shape), delta
+    return d_query.reshape(query.shape), d_rows.reshape(kv.shape), from_out
 
 
-def alignment(d_out: jax.Array, out: jax.Array) -> jax.Array:
-    """`d_out . out`. A rotation keeps it, so the output need not be turned forward again."""
+def d_out_dot_out(d_out: jax.Array, out: jax.Array) -> jax.Array:
+    """A rotation keeps it, so the output need not be turned forward again."""
     wide = wide_type(out.dtype)
     # A query with no keys gives zeros. Its cotangent may be NaN, as it often is on padding.
     return jnp.where(out.any(axis=-1), (d_out.astype(wide) * out.astype(wide)).sum(axis=-1), 0)

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.ops.delta.core import delta_path, recur
-from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
-from jaxdsa._src.sequence.checks import (
+from jaxdsa._src.base.checks import (
     Shapes,
     check_positive,
     check_same_dtype,
     check_values,
 )
-from jaxdsa._src.sequence.recurrence import DecayGate, DeltaOptions, check_lower_bound
+from jaxdsa._src.contracts.delta import DecayGate, DeltaOptions, check_lower_bound
+from jaxdsa._src.ops.delta.core import delta_backend, recur
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 
 
 def gated_delta_rule(
@@ -95,7 +95,7 @@ def gated_delta_rule(
         ("B T H", "B T", "H", "B H"),
         ("B T H", "B H"),
         document_offsets,
-        path=delta_path(value.dtype, key_dim, value_dim, implementation),
+        backend=delta_backend(value.dtype, key_dim, value_dim, implementation),
         options=DeltaOptions(scale, bool(normalize_qk), lower_bound),
         returns_state=bool(return_final_state),
     )

@@ -1,30 +1,35 @@
-"""The delta rule on one rank: its `custom_vjp`, over either path."""
+"""The delta rule on one rank: its `custom_vjp`, over either backend."""
 
 import functools
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.contracts.delta import DeltaBackend, DeltaInputs, DeltaOptions
 from jaxdsa._src.ops import remat
-from jaxdsa._src.ops.blocks import wide_type
 from jaxdsa._src.ops.delta import xla
 from jaxdsa._src.ops.delta.chain import Chain
-from jaxdsa._src.ops.implementation import Implementation, choose, load
+from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.parallel.relayout import in_whole_pieces
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.recurrence import DeltaInputs, DeltaOptions, roles_of
-from jaxdsa._src.sequence.varying import varying_like
+from jaxdsa._src.sequence.documents import roles_of
+
+_XLA: DeltaBackend[Any] = xla
 
 
-def delta_path(
+def delta_backend(
     dtype: Any, key_dim: int, value_dim: int, implementation: Implementation | None
-) -> ModuleType:
-    limits = {"key_width": (key_dim, 128), "value_width": (value_dim, 128)}
-    return load(
-        choose("gated_delta_rule", implementation, dtype, None, **limits), xla, "delta_rule"
+) -> DeltaBackend[Any]:
+    return choose(
+        "gated_delta_rule",
+        implementation,
+        _XLA,
+        lambda kernels: kernels.delta,
+        lambda backend: backend.declines(dtype, key_dim=key_dim, value_dim=value_dim),
     )
 
 
@@ -35,7 +40,7 @@ def recur(
     gate_parameters: tuple[Any, Any],
     state: jax.Array | None,
     *,
-    path: ModuleType,
+    backend: DeltaBackend[Any],
     options: DeltaOptions,
     returns_state: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
@@ -53,7 +58,7 @@ def recur(
     )
     inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
     arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
-    out, final = _recur(chain, path, options, *arrays)
+    out, final = _recur(chain, backend, options, *arrays)
     return back(shards.join_pieces(out)), chain.last(final) if returns_state else None
 
 
@@ -64,39 +69,41 @@ def _recur(*arguments: Any) -> tuple[jax.Array, jax.Array]:
 
 def _forward(
     chain: Chain,
-    path: ModuleType,
+    backend: DeltaBackend[Any],
     options: DeltaOptions,
     inputs: DeltaInputs,
     state: jax.Array,
     segment_ids: jax.Array,
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    prepared, links = path.prepare(inputs, options=options), None
+    prepared, links = backend.prepare(inputs, options=options), None
     if chain.shards.axis is not None:
-        summary = path.summarize(inputs, prepared, options=options)
+        summary = backend.summarize(inputs, prepared, options=options)
         state, links = jax.tree.map(
             lambda x: checkpoint_name(x, remat.ENTERING_STATES),
             chain.entering_states(summary, segment_ids, state),
         )
-    out, final = path.forward(inputs, prepared, state, options=options)
+    out, final = backend.forward(inputs, prepared, state, options=options)
     # With a decay per channel, what was prepared is as large as the inputs.
     kept = None if inputs.per_channel else prepared
     return (checkpoint_name(out, remat.OUTPUT), final), (inputs, kept, state, links)
 
 
 def _backward(
-    chain: Chain, path: ModuleType, options: DeltaOptions, residuals: Any, cotangents: Any
+    chain: Chain, backend: DeltaBackend[Any], options: DeltaOptions, residuals: Any, cotangents: Any
 ) -> tuple[DeltaInputs, jax.Array, None]:
     (inputs, prepared, state, links), (d_out, d_final) = residuals, cotangents
     if inputs.per_channel:
         # Without the barrier XLA would reuse the forward pass's, and keep them after all.
         inputs, d_out = jax.lax.optimization_barrier((inputs, d_out))
-        prepared = path.prepare(inputs, options=options)
+        prepared = backend.prepare(inputs, options=options)
     if links is None:
-        d_inputs, d_state = path.backward(inputs, prepared, state, d_out, d_final, options=options)
+        d_inputs, d_state = backend.backward(
+            inputs, prepared, state, d_out, d_final, options=options
+        )
         return d_inputs, d_state, None
-    own = path.summarize_backward(inputs, prepared, d_out, d_final, options=options)
+    own = backend.summarize_backward(inputs, prepared, d_out, d_final, options=options)
     later, d_initial = chain.leaving_gradients(own, links)
-    d_inputs, _ = path.backward(inputs, prepared, state, d_out, d_final + later, options=options)
+    d_inputs, _ = backend.backward(inputs, prepared, state, d_out, d_final + later, options=options)
     return d_inputs, d_initial, None
 
 

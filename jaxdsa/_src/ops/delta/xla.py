@@ -1,4 +1,4 @@
-"""The chunked delta rule in plain XLA. `docs/kernels.md` has the formulas, which the kernels share.
+"""`DeltaBackend` in plain XLA. `docs/kernels.md` has the formulas, which the kernels share.
 
 It prepares a block of chunks at a time, and again in the backward pass, so nothing is prepared
 ahead and memory is linear.
@@ -12,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdsa._src.ops.blocks import wide_type
-from jaxdsa._src.sequence.recurrence import (
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.contracts.delta import (
     CHUNK,
     LOWEST_LOG_DECAY,
     NORM_EPSILON,
-    PADDING,
-    RESTARTS,
     DeltaInputs,
     DeltaOptions,
 )
-from jaxdsa._src.sequence.varying import varying_like
+from jaxdsa._src.sequence.documents import PADDING, RESTARTS
 
 _BLOCK_CHUNKS = 16
 _ROW, _COLUMN = np.indices((CHUNK, CHUNK))
@@ -32,13 +31,17 @@ _exact = functools.partial(jnp.einsum, precision="highest")
 class _Chunks(NamedTuple):
     """Arrays [chunk, B, H, token, ...] that do not depend on the state."""
 
-    query: jax.Array  # Decayed from the chunk's start, like `read_key`.
-    read_key: jax.Array
-    write_key: jax.Array  # Decayed to the chunk's end.
+    query: jax.Array  # Decayed from the chunk's start, like `k_from_start`.
+    k_from_start: jax.Array
+    k_to_end: jax.Array
     value: jax.Array
-    solver: jax.Array  # Turns the errors of the entering state into the updates.
-    scores: jax.Array
+    wy: jax.Array  # T diag(beta), so that `v_new = wy @ (V - K S)`.
+    a_qk: jax.Array
     decay: jax.Array  # [chunk, B, H, K or 1]
+
+
+def declines(dtype: Any, *, key_dim: int, value_dim: int) -> None:
+    """It takes every type and size."""
 
 
 def prepare(inputs: DeltaInputs, *, options: DeltaOptions) -> None:
@@ -48,7 +51,7 @@ def prepare(inputs: DeltaInputs, *, options: DeltaOptions) -> None:
 def forward(
     inputs: DeltaInputs, prepared: None, state: jax.Array, *, options: DeltaOptions
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the final state. Channels of the state beyond V see zero values."""
+    """Channels of the state beyond V see zero values."""
     batch, tokens = inputs.roles.shape
     blocks = -(-tokens // (CHUNK * _BLOCK_CHUNKS))
     chunks = -(-tokens // (CHUNK * blocks))
@@ -81,8 +84,6 @@ def backward(
     *,
     options: DeltaOptions,
 ) -> tuple[DeltaInputs, jax.Array]:
-    """The gradients of the inputs and of the entering state."""
-
     def run(floats: DeltaInputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         return forward(floats._replace(roles=inputs.roles), None, state, options=options)
 
@@ -91,7 +92,6 @@ def backward(
 
 
 def summarize(inputs: DeltaInputs, prepared: None, *, options: DeltaOptions) -> jax.Array:
-    """[B, H, K, V + K]: the row takes a state S to `M @ S + h`, and this is `[h | M]`."""
     (batch, _, heads, value_dim), key_dim = inputs.value.shape, inputs.key.shape[-1]
     start = jnp.eye(key_dim, value_dim + key_dim, value_dim, wide_type(inputs.value.dtype))
     start = jnp.broadcast_to(start, (batch, heads, *start.shape))
@@ -106,15 +106,14 @@ def summarize_backward(
     *,
     options: DeltaOptions,
 ) -> jax.Array:
-    """The gradient of the entering state, which does not depend on that state."""
     return backward(inputs, None, jnp.zeros_like(d_final), d_out, d_final, options=options)[1]
 
 
 def _run_chunk(product: Any, state: jax.Array, chunk: _Chunks) -> tuple[jax.Array, jax.Array]:
     times = functools.partial(product, "...ij,...jv->...iv")
-    updates = times(chunk.solver, chunk.value - times(chunk.read_key, state))
-    out = times(chunk.query, state) + times(chunk.scores, updates)
-    return state * chunk.decay[..., None] + times(chunk.write_key.mT, updates), out
+    v_new = times(chunk.wy, chunk.value - times(chunk.k_from_start, state))
+    out = times(chunk.query, state) + times(chunk.a_qk, v_new)
+    return state * chunk.decay[..., None] + times(chunk.k_to_end.mT, v_new), out
 
 
 def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, product: Any) -> _Chunks:
@@ -133,15 +132,15 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
 
     # The CPU backend of JAX 0.10 crashes on products that have many more axes than these.
     pairs = _pairs(product, *(lax.collapse(x, 0, 3) for x in (query, key, log_decay)))
-    scores, overlaps = (x.reshape(*key.shape[:-1], CHUNK) for x in pairs)
+    a_qk, a_kk = (x.reshape(*key.shape[:-1], CHUNK) for x in pairs)
     from_start = _decay_over(_COLUMN <= _ROW, log_decay)
     return _Chunks(
         query * from_start,
         key * from_start,
         key * _decay_over(_COLUMN > _ROW, log_decay),
         jnp.pad(value, [(0, 0)] * 4 + [(0, width - value.shape[-1])]),
-        _inverse(beta * overlaps) * beta.mT,
-        scores,
+        _inverse(beta * a_kk) * beta.mT,
+        a_qk,
         from_start[..., -1, :],
     )
 

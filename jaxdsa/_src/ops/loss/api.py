@@ -1,20 +1,19 @@
 """The public function of the indexer's loss."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.ops.attention.core import WIDEST_VALUE, AttentionOptions, attend
-from jaxdsa._src.ops.blocks import wide_type
+from jaxdsa._src.base.checks import Shapes, as_indices, check_positive, check_same_dtype
+from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.dense import dense_loss
-from jaxdsa._src.ops.loss.sparse import sparse_loss
-from jaxdsa._src.ops.loss.terms import Indexer, LossOptions, Teacher, loss_options
+from jaxdsa._src.ops.loss import xla
+from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence, loss_options
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import Shapes, as_indices, check_positive, check_same_dtype
 from jaxdsa._src.sequence.selection import Selection
-from jaxdsa._src.sequence.varying import varying_like
 
 
 def indexer_loss(
@@ -79,6 +78,10 @@ def indexer_loss(
     widths, dtypes = (query.shape[-1], index_query.shape[-1]), (query.dtype, index_query.dtype)
     scale = check_positive("scale", scale)
     options = loss_options(dtypes, *widths, scale, implementation, repeatable)
+    attention = None
+    if lse is None:  # Only the attention's LSE is wanted, so one channel of value is enough.
+        same = "xla" if options.backend is xla else implementation
+        attention = attention_options(query.dtype, query.shape[-1], 1, scale, same, repeatable)
     indexer = Indexer(index_query, index_key, index_weights)
     return run_sharded(
         _loss,
@@ -88,6 +91,7 @@ def indexer_loss(
         "B T",
         document_offsets,
         options=options,
+        attention=attention,
     )
 
 
@@ -96,11 +100,12 @@ def _loss(
     indexer: Indexer,
     query: jax.Array,
     kv: jax.Array,
-    lse: jax.Array | None,
+    lse: Any,
     indices: jax.Array | None,
     segment_ids: jax.Array,
     *,
     options: LossOptions,
+    attention: AttentionOptions | None,
 ) -> jax.Array:
     if indices is None:
         visible = shards.visible_rows(segment_ids)
@@ -108,26 +113,6 @@ def _loss(
     else:
         selection = Selection(jnp.where(segment_ids[..., None] != 0, indices, -1))
     query, kv = lax.stop_gradient((query, kv))
-    if lse is None:
-        value_dim = min(query.shape[-1], WIDEST_VALUE)
-        attention = AttentionOptions(
-            options.scale, value_dim, options.implementation, options.repeatable
-        )
+    if attention is not None:
         _, lse = attend(shards, query, kv, selection, options=attention)
     return divergence(shards, indexer, Teacher(query, kv, lse), selection, options)
-
-
-@jax.named_scope("indexer_loss")
-def divergence(
-    shards: Shards, indexer: Indexer, teacher: Teacher, selection: Selection, options: LossOptions
-) -> jax.Array:
-    """One rank's loss: sparse over a list, or dense over one range."""
-    teacher = teacher._replace(lse=teacher.lse.astype(wide_type(teacher.query.dtype)))
-    query, teacher = teacher.query, lax.stop_gradient(teacher)
-    # The teacher alone differs along the head axis; what the indexer sees of it is summed there.
-    indexer, selection = varying_like((indexer, selection), shards.rank)
-    if selection.indices is None:
-        # It gives the query no gradient either, and would keep a stopped one as a second array.
-        teacher = teacher._replace(query=query)
-        return dense_loss(options, shards, indexer, teacher, selection.ranges[0])
-    return sparse_loss(options, shards, indexer, teacher, selection)

@@ -1,7 +1,4 @@
-"""The three steps of the indexer's loss in plain XLA, for listed keys.
-
-Results per slot are [B, T, K], and arbitrary where a slot holds no key.
-"""
+"""`LossBackend` in plain XLA, a block of queries at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.ops.attention.xla import query_bytes
-from jaxdsa._src.ops.blocks import Window, fold_windows, product, scan_queries, wide_type
-from jaxdsa._src.sequence.selection import Selection, fold_batch
+from jaxdsa._src.ops.blocks import Window, fold_windows, product, scan_queries
+from jaxdsa._src.sequence.selection import Selection
+
+
+def declines(dtype: Any, *, key_dim: int, index_dim: int) -> None:
+    """It takes every type and size."""
 
 
 def log_targets(
     query: jax.Array, kv: jax.Array, selection: Selection, lse: jax.Array, *, scale: float
 ) -> jax.Array:
-    """The log of each key's attention weights, summed over the heads."""
-
     def over_heads(products: jax.Array, lse: jax.Array) -> jax.Array:
         return jax.nn.logsumexp(scale * products - lse, axis=1)
 
@@ -43,7 +43,6 @@ def index_gradients(
     *,
     repeatable: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of `index_scores` for query, key and weights, in float32."""
     rows, wide = fold_batch(key), wide_type(key.dtype)
 
     def block(d_rows: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:

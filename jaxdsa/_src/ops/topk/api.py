@@ -2,11 +2,11 @@
 
 import jax
 
+from jaxdsa._src.base.checks import Shapes, check_integer, check_same_dtype
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import Shapes, check_integer, check_same_dtype
 
 
 def indexer_topk(

@@ -8,23 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxdsa._src.base.checks import check_integer
+from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.contracts.topk import TopkBackend
 from jaxdsa._src.ops import remat
-from jaxdsa._src.ops.implementation import Implementation, choose, load
+from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.ops.topk import xla
 from jaxdsa._src.ops.topk.fp8 import quantize
+from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.checks import check_integer
-from jaxdsa._src.sequence.varying import varying_like
+from jaxdsa._src.sequence.selection import Selection
 
 LARGEST_TOPK = 65_536
-WIDEST_INDEX_KEY = 128  # Of the kernels.
+_XLA: TopkBackend[Any] = xla
 
 
 @dataclasses.dataclass(frozen=True)
 class TopkOptions:
     topk: int
     fp8: bool
-    implementation: Implementation
+    backend: TopkBackend[Any]
 
 
 def topk_options(
@@ -32,8 +35,14 @@ def topk_options(
 ) -> TopkOptions:
     if (topk := check_integer("topk", topk)) > LARGEST_TOPK:
         raise ValueError(f"topk must be at most {LARGEST_TOPK}, got {topk}.")
-    chosen = choose("indexer_topk", implementation, dtype, index_width=(dim, WIDEST_INDEX_KEY))
-    return TopkOptions(topk, bool(fp8), chosen)
+    backend = choose(
+        "indexer_topk",
+        implementation,
+        _XLA,
+        lambda kernels: kernels.topk,
+        lambda backend: backend.declines(dtype, index_dim=dim),
+    )
+    return TopkOptions(topk, bool(fp8), backend)
 
 
 @jax.named_scope("indexer_topk")
@@ -47,7 +56,7 @@ def select_rows(
     options: TopkOptions,
 ) -> jax.Array:
     """Each query's best keys among its `visible` range of rows: ascending, -1 at the end."""
-    backend, topk = load(options.implementation, xla, "indexer"), options.topk
+    backend, topk = options.backend, options.topk
     inputs = lax.stop_gradient((query, key, weights))
     (query, key, weights), visible = varying_like((inputs, visible), shards.rank)
     key_scales = None
@@ -55,17 +64,13 @@ def select_rows(
         (query, query_scales), (key, key_scales) = quantize(query), quantize(key)
         weights = weights.astype(jnp.float32) * query_scales  # A positive scale passes the ReLU.
 
-    def select(best: Any, keys: Any, slots: Any, rows: Any) -> Any:
-        rows = varying_like(jnp.broadcast_to(rows, keys[0].shape[:2]), query)
-        return backend.select(query, keys[0], weights, keys[1], slots, rows, best, topk=topk)
+    def visit(best: Any, keys: Keys, origins: jax.Array) -> Any:
+        (key, scales), (slots,) = keys.rows, keys.selection.ranges
+        rows = varying_like(jnp.broadcast_to(origins, key.shape[:2]), query)
+        return backend.select(query, key, weights, scales, slots, rows, best, topk=topk)
 
-    def visit(best: Any, keys: Any, owner: jax.Array) -> Any:
-        return select(best, keys, shards.slots_of(visible, owner), shards.layout.rows(owner))
-
-    merged = shards.axis is not None and shards.exchange != "all_gather"
-    if merged:
-        best = shards.circulate(visit, backend.nothing_selected(query, topk), (key, key_scales))
-    else:
-        keys = jax.tree.map(shards.all_gather, (key, key_scales))
-        best = select(None, keys, visible, jnp.arange(keys[0].shape[1], dtype=jnp.int32))
-    return checkpoint_name(backend.ascending_rows(best, topk=topk, merged=merged), remat.INDICES)
+    keys = Keys((key, key_scales), Selection(ranges=(visible,)))
+    exchange = Exchange(shards, keys, free_in_parts=True)
+    best = exchange.fold(visit, backend.nothing_selected(query, topk))
+    rows = backend.ascending_rows(best, topk=topk, merged=exchange.in_parts)
+    return checkpoint_name(rows, remat.INDICES)

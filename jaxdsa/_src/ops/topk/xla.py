@@ -1,4 +1,4 @@
-"""The indexer's selection in plain XLA: a running top-k over blocks of keys."""
+"""`TopkBackend` in plain XLA: a running top-k over blocks of keys."""
 
 from typing import Any
 
@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.ops.blocks import product, scan_queries, wide_type
-from jaxdsa._src.sequence.selection import Selection, fold_batch, sort_rows
-from jaxdsa._src.sequence.varying import varying_like
+from jaxdsa._src.base.arrays import fold_batch, wide_type
+from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.ops.blocks import product, scan_queries
+from jaxdsa._src.sequence.selection import Selection, sort_rows
 
 _KEY_BLOCK = 2048
 
 Best = tuple[jax.Array, jax.Array]  # Scores and rows [B, T, topk], best first; row -1 is none.
+
+
+def declines(dtype: Any, *, index_dim: int) -> None:
+    """It takes every type and size."""
 
 
 def nothing_selected(query: jax.Array, topk: int) -> Best:
@@ -32,10 +37,6 @@ def select(
     *,
     topk: int,
 ) -> Best:
-    """The best of `best` and of the keys in each query's range of `slots`.
-
-    `key_rows` [B, S] ascends, and gives the rows that name the keys and break ties.
-    """
     if query.dtype.itemsize == 1:  # Exact, and not every device multiplies in FP8.
         query, key = query.astype(jnp.bfloat16), key.astype(jnp.bfloat16)
     keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(key.dtype)
@@ -75,7 +76,6 @@ def select(
 
 
 def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
-    """With -1 at the end."""
     del topk, merged
     return sort_rows(best[1])
 

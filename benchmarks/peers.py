@@ -1,0 +1,177 @@
+"""Times the peers from PyTorch, on the shapes and by the method of the other benchmarks.
+
+    pip install torch nvidia-cudnn-frontend==1.35.1 fla-core==0.6.0 flash-qla==0.1.3 tilelang
+    python benchmarks/peers.py sparse|indexer|fla|flashqla|cudnn-linear
+
+Each compiles its kernels on the first call, which takes minutes for FLA.
+"""
+
+import functools
+import os
+import statistics
+import sys
+import time
+
+import torch
+from torch.nn import functional
+
+TOKENS, QUERIES, TOPK = 32_768, 4096, 2048
+CHECKED_QUERIES, CHECKED_TOKENS = 16, 256
+# Heads, keys and the keys' width.
+SPARSE_SHAPES = [(heads, 32_768, dim) for heads in (128, 64) for dim in (576, 512)]
+SPARSE_SHAPES += [(128, 8192, 576)]
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def check(got, want):
+    for theirs, exact in zip(got, want, strict=True):
+        if not (error := (theirs.float() - exact).norm() / exact.norm()) < 2e-2:
+            raise SystemExit(f"Wrong result: a relative error of {error} in {tuple(exact.shape)}.")
+
+
+def report(name, *functions):
+    """As `common.milliseconds`: the median of three bursts of about 50 ms, each after a pause."""
+
+    def seconds(function, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def burst(function):
+        time.sleep(0.15)
+        return seconds(function, max(1, min(round(0.05 / seconds(function, 1)), 15)))
+
+    times = (statistics.median(burst(function) for _ in range(3)) for function in functions)
+    print(f"  {name:<52}", *(f"{1e3 * x:8.2f} ms" for x in times), flush=True)
+
+
+def time_sparse_attention(heads, keys, dim, order):
+    from cudnn.deepseek_sparse_attention import DSA
+
+    query, kv, d_out = normal(QUERIES, heads, dim), normal(keys, dim), normal(QUERIES, heads, 512)
+    indices = torch.rand(QUERIES, keys, device="cuda").topk(TOPK).indices.int()
+    indices = indices.sort().values if order == "ascending" else indices
+    no_sinks = torch.full((heads,), -1e4, device="cuda")  # The backward pass demands some.
+    forward = functools.partial(DSA.sparse_attention_forward_wrapper, query, kv, indices)
+    results = forward()
+
+    def backward(d_out=d_out):
+        saved = query, kv, results["out"], d_out, results["lse"], no_sinks, indices
+        return DSA.sparse_attention_backward_wrapper(*saved)
+
+    few, rows = (x.float().requires_grad_() for x in (query[:CHECKED_QUERIES], kv))
+    selected = rows[indices[:CHECKED_QUERIES].long()]
+    out = (few @ selected.mT * dim**-0.5).softmax(-1) @ selected[..., :512]
+    want = out.detach(), *torch.autograd.grad(out, (few, rows), d_out[:CHECKED_QUERIES].float())
+    got = backward(d_out * (torch.arange(QUERIES, device="cuda") < CHECKED_QUERIES)[:, None, None])
+    check([results["out"][:CHECKED_QUERIES], got["dq"][:CHECKED_QUERIES], got["dkv"]], want)
+    report(f"cuDNN, {heads} heads, {keys // 1024}K, {dim}/512, {order}", forward, backward)
+
+
+def time_indexer(precision):
+    """Its FP8 inputs come quantised, where ours are quantised within the time."""
+    from cudnn.deepseek_sparse_attention import DSA
+
+    query, key = normal(1, TOKENS, 64, 128), normal(1, TOKENS, 1, 128)
+    weights, scales = normal(1, TOKENS, 64), {}
+    if precision == "fp8":
+        query, key = (x.to(torch.float8_e4m3fn) for x in (query, key))
+        ones = (torch.ones(x.shape[:3], device="cuda") for x in (query, key))
+        scales = dict(zip(["q_scale", "k_scale"], ones, strict=True))
+    visible = torch.arange(1, TOKENS + 1, dtype=torch.int32, device="cuda")
+
+    def select():
+        found = DSA.indexer_forward_wrapper(query, key, weights, 1, precision=precision, **scales)
+        return DSA.indexer_top_k_wrapper(found["scores"][0], visible, TOPK, return_val=False)
+
+    scores = weights[0, -1].float() @ (query[0, -1].float() @ key[0, :, 0].float().T).relu()
+    recall = torch.isin(select()["indices"][-1], scores.topk(TOPK).indices).float().mean()
+    if not recall > 0.99:
+        raise SystemExit(f"Wrong selection: a recall of {recall}.")
+    report(f"cuDNN, scores and top-k, {precision}", select)
+
+
+def recurrence(query, key, value, log_decay, beta):
+    """The output [T, V] of one head, token by token."""
+    query, key = (functional.normalize(x.float(), dim=-1) for x in (query, key))
+    state, outputs = torch.zeros(128, 128, device="cuda"), []
+    for q, k, v, g, b in zip(query, key, value.float(), log_decay, beta.float(), strict=True):
+        state = state * g.exp().reshape(-1, 1)
+        state = state + b * torch.outer(k, v - k @ state)
+        outputs.append(128**-0.5 * q @ state)
+    return torch.stack(outputs)
+
+
+def time_delta_rule(name, kind, function, beta_type=torch.bfloat16):
+    """`function` maps the five inputs, each [1, T, 32, ...], to the output."""
+    query, key, value, d_out = (normal(1, TOKENS, 32, 128) for _ in range(4))
+    query, key = (functional.normalize(x, dim=-1) for x in (query, key))
+    gates = normal(*value.shape[: 3 + (kind == "KDA")], dtype=torch.float32)
+    beta = normal(1, TOKENS, 32, dtype=beta_type).sigmoid()
+    inputs = [query, key, value, functional.logsigmoid(gates) / 16, beta]
+    forward = torch.no_grad()(functools.partial(function, *inputs))
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def both_passes():
+        return torch.autograd.grad(function(*leaves), leaves, d_out)
+
+    first = 0, slice(CHECKED_TOKENS), 0
+    check([forward()[first]], [recurrence(*(x[first] for x in inputs))])
+    if not all(gradient.isfinite().all() for gradient in both_passes()):
+        raise SystemExit("The gradients are not finite.")
+    report(f"{name}, {kind}", forward, both_passes)
+
+
+def time_fla(with_flashqla):
+    os.environ["FLA_FLASH_QLA"] = str(int(with_flashqla))
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
+
+    def out_of(operation, **options):
+        return lambda *inputs: operation(*inputs, use_qk_l2norm_in_kernel=True, **options)[0]
+
+    time_delta_rule("FlashQLA" if with_flashqla else "FLA", "GDN", out_of(chunk_gated_delta_rule))
+    if not with_flashqla:
+        time_delta_rule("FLA", "KDA", out_of(chunk_kda))
+        bounded = out_of(chunk_kda, safe_gate=True, lower_bound=-5.0)
+        time_delta_rule("FLA, bounded gates", "KDA", bounded)
+
+
+def time_cudnn_linear(kind):
+    """Its backward pass has no L2 norm, so both passes go without."""
+    from cudnn.linear_attention import ops
+
+    operation = ops.kimi_delta_attention if kind == "KDA" else ops.gated_delta_net
+    bounds = torch.tensor([0, TOKENS], dtype=torch.int32, device="cuda")
+
+    def run(*inputs):
+        rows = (x.squeeze(0) for x in inputs)
+        return operation(*rows, bounds, plan_name=f"{kind.lower()}_hopper_cuda")[0][None]
+
+    time_delta_rule("cuDNN, no L2 norm", kind, run, beta_type=torch.float32)
+
+
+PEERS = {
+    "sparse": [
+        (time_sparse_attention, *shape, order)
+        for shape in SPARSE_SHAPES
+        for order in ("shuffled", "ascending")
+    ],
+    "indexer": [(time_indexer, "bf16"), (time_indexer, "fp8")],
+    "fla": [(time_fla, False)],
+    "flashqla": [(time_fla, True)],
+    "cudnn-linear": [(time_cudnn_linear, "KDA"), (time_cudnn_linear, "GDN")],
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in PEERS:
+        raise SystemExit(__doc__)
+    print(f"{torch.cuda.get_device_name()}: forward, then backward or both passes", flush=True)
+    torch.manual_seed(0)
+    for function, *arguments in PEERS[sys.argv[1]]:
+        function(*arguments)

@@ -1,0 +1,21 @@
+"""Small helpers for shapes and types."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def fold_batch(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[2:])
+
+
+def wide_type(dtype: Any) -> Any:
+    """The type in which sums are kept."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def numpy_for(*arrays: Any) -> Any:
+    """NumPy unless an array is JAX's, so that work on the host stays on the host."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

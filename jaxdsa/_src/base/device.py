@@ -1,0 +1,31 @@
+"""The device that the function being traced will run on."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+
+
+class Device(NamedTuple):
+    """JAX knows only the kind of a device that is not there, and sometimes its cores."""
+
+    platform: str
+    kind: str
+    compute_capability: str | None
+    cores: int | None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in ("gpu", "cuda", "rocm")
+
+
+def target_device() -> Device:
+    """One of the mesh's devices, or else the default device."""
+    device: Any = jax.sharding.get_abstract_mesh().abstract_device
+    if device is None:
+        device = jax.extend.backend.get_default_device()
+    else:  # A mesh's description leaves out the compute capability.
+        device = next((d for d in jax.devices() if d.device_kind == device.device_kind), device)
+    cores = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
+    capability = getattr(device, "compute_capability", None)
+    return Device(device.platform, device.device_kind, capability, cores)

@@ -1,0 +1,47 @@
+"""How a GPU generation presents its kernels. Importing this does not import Pallas."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxdsa._src.base.device import Device
+from jaxdsa._src.contracts.attention import AttentionBackend
+from jaxdsa._src.contracts.delta import DeltaBackend
+from jaxdsa._src.contracts.loss import LossBackend
+from jaxdsa._src.contracts.topk import TopkBackend
+
+
+class Kernels(NamedTuple):
+    """An operation that a generation leaves out takes the XLA path."""
+
+    attention: AttentionBackend | None = None
+    topk: TopkBackend[Any] | None = None
+    loss: LossBackend | None = None
+    delta: DeltaBackend[Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    description: str  # Completes "the kernels need ...".
+    compute_capability: str
+    kinds: str  # A pattern for the names of devices that are not there, and so have no capability.
+    oldest_jax: tuple[int, ...]
+    load: Callable[[], Kernels]  # Called late: an older JAX cannot import them.
+
+    def includes(self, device: Device) -> bool:
+        if device.compute_capability is None:
+            return re.match(self.kinds, device.kind) is not None
+        return device.compute_capability == self.compute_capability
+
+
+def beyond_limits(dtype: Any, **widths: tuple[int, int]) -> str | None:
+    """The reason for kernels of 16-bit inputs to decline. Each width comes with its limit."""
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels need bfloat16 or float16 inputs, and these are {jnp.dtype(dtype)}"
+    for name, (width, largest) in widths.items():
+        if width > largest:
+            return f"the kernels take a {name} width of at most {largest}, not {width}"
+    return None

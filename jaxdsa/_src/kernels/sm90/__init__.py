@@ -1,0 +1,20 @@
+"""Kernels for Hopper: WGMMA, TMA, and 227 KB of shared memory for a block."""
+
+from jaxdsa._src.kernels.common.generation import Generation, Kernels
+
+
+def _load() -> Kernels:
+    from jaxdsa._src.kernels.sm90.delta import backend as delta
+    from jaxdsa._src.kernels.sm90.indexer import loss_backend, topk_backend
+    from jaxdsa._src.kernels.sm90.sparse import backend as attention
+
+    return Kernels(attention=attention, topk=topk_backend, loss=loss_backend, delta=delta)
+
+
+HOPPER = Generation(
+    description="a Hopper GPU (H100, H200)",
+    compute_capability="9.0",
+    kinds=r"(NVIDIA )?G?H\d+",
+    oldest_jax=(0, 11, 2),
+    load=_load,
+)

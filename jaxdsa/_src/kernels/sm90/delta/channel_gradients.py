@@ -1,0 +1,287 @@
+"""KDA's last backward kernel: dQ, dK, dV, dbeta and dg from both scans' results, for all chunks.
+
+A block takes one chunk of one head, through the WY representation, the gate and the L2 norm. Each
+of its two warpgroups loads and owns 64 channels. They synchronise once their tiles are in, and
+again for the L2 norm's gradient. The elementwise work between its WGMMAs bounds it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.sm90.delta import chunks, masks
+from jaxdsa._src.kernels.sm90.delta.chunks import (
+    LEVELS,
+    WIDTH,
+    Chunk,
+    Prepared,
+    by_column,
+    by_row,
+    read,
+    read_narrow,
+    sum_rows,
+    times_rows,
+    tma_store,
+    wgmma_halves,
+    write,
+)
+from jaxdsa._src.kernels.sm90.delta.gates import Gate, as_exponents, decay_over
+from jaxdsa._src.kernels.sm90.delta.scanned import Scanned, diagonal, pull_back_values
+from jaxdsa._src.kernels.sm90.tiles import (
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    down_rows,
+    load_small,
+    swizzled_smem,
+    transposed,
+    wgmma_sum,
+)
+
+
+class _Tiles(NamedTuple):
+    """With an axis for the two warpgroups. Both read the first three whole."""
+
+    d_out: Ref
+    d_residual: Ref
+    v_new: Ref
+    query: Ref
+    key: Ref
+    value: Ref
+    states: Ref  # For each half of the value channels. Then dA_qk and dA_kk.
+    d_states: Ref  # The same. Then scratch.
+    gate: Ref
+    exponents: Ref
+    vectors: Ref  # Partial sums for the gradients of the two norms and of the state's decay.
+    scales: Ref
+    gate_full: Ref
+    full_barrier: Ref
+
+
+class _Sums(NamedTuple):
+    query: jax.Array
+    key: jax.Array
+    log_decay: jax.Array
+
+
+def channel_gradients(
+    inputs: DeltaInputs,
+    padded: jax.Array,
+    prepared: Prepared,
+    scanned: Scanned,
+    options: DeltaOptions,
+) -> DeltaInputs:
+    """Those of queries and keys are for each of H heads; a_log's and dt_bias's are partial sums."""
+    (tokens, heads, _), dtype = inputs.value.shape, inputs.key.dtype
+    gated = inputs.a_log is not None
+
+    def delta_channel_gradients(
+        inputs: DeltaInputs, padded: Ref, scales: Ref, a_kk: Ref, scanned: Scanned, *rest: Ref
+    ) -> None:
+        d_query, d_key, d_value, d_gate, per_token, *d_bias = rest[: len(out_type)]
+        *buffers, a_kk_tile, masked_barrier, norm_barrier = rest[len(out_type) :]
+        chunk, mine = Chunk.of_block(tokens, heads), lax.axis_index("warpgroup")
+        both, channels = _Tiles(*buffers), pl.ds(mine * TILE, TILE)
+        tiles = _Tiles._make(
+            [x.at[mine] for x in xs] if isinstance(xs, list) else xs.at[mine] for xs in both
+        )
+        plgpu.copy_gmem_to_smem(chunk.entry(scales), tiles.scales, tiles.gate_full)
+        _load(inputs, scanned, chunk, channels, tiles)
+        rows = pl.ds(mine * (TILE // 2), TILE // 2)
+        plgpu.copy_gmem_to_smem(chunk.of(a_kk).at[rows], a_kk_tile.at[rows], tiles.full_barrier)
+        scales, roles, has_padding = (
+            tiles.scales,
+            inputs.roles.at[chunk.tokens],
+            padded[chunk.number],
+        )
+        role = load_small(roles, PER_ROW)
+
+        def gate() -> Gate:
+            each = across_columns(role, TILE)
+            return Gate.of(read(tiles.gate), each, inputs, chunk, options, channels)
+
+        def store(tile: Ref, target: Ref) -> None:
+            tma_store((tile, chunk.of(target).at[:, channels]))
+
+        plgpu.barrier_wait(tiles.gate_full)
+        tiles.exponents[...] = as_exponents(gate().log_decay)
+        plgpu.barrier_wait(tiles.full_barrier)
+        chunks.clear_padding(has_padding, roles, tiles.query, tiles.key, tiles.value, tiles.d_out)
+        plgpu.barrier_arrive(masked_barrier)
+        d_beta = pull_back_values(tiles.d_residual, tiles.value, by_row(scales, chunks.BETA))
+        store(tiles.value, d_value)
+        plgpu.barrier_wait(masked_barrier)
+
+        whole = ([x.at[0], x.at[1]] for x in both[:3])
+        given = Scanned._make((*whole, tiles.states, tiles.d_states))
+        sums, along_key = _through_state(given, tiles, scales, by_row(scales, chunks.DECAY + mine))
+        own, along_a_kk = _pair_gradients(given, scales, a_kk_tile)
+        d_beta += along_key + along_a_kk / 2  # Both warpgroups find the last term.
+        store_small(per_token.at[0, mine, chunk.head, chunk.tokens], d_beta)
+        sums = _through_pairs(tiles, own, sums)
+
+        totals, raw = list(sums[:2]), (tiles.query, tiles.key)
+        if options.normalize:
+            for place in range(2):
+                store_small(tiles.vectors.at[place], sum_rows(totals[place] * read(raw[place])))
+            plgpu.barrier_arrive(norm_barrier)
+        d_raw, rate_terms = gate().pull_back(sums.log_decay)
+        write(tiles.gate, d_raw)
+        store(tiles.gate, d_gate)
+        if gated:
+            store_small(per_token.at[1, mine, chunk.head, chunk.tokens], sum_rows(rate_terms))
+            store_small(chunk.entry(d_bias[0]).at[channels], _sum_columns(d_raw, tiles.d_states))
+        if options.normalize:
+            plgpu.barrier_wait(norm_barrier)
+            for place, row in enumerate((chunks.QUERY_NORM, chunks.KEY_NORM)):
+                low, high = (load_small(both.vectors.at[half, place], PER_ROW) for half in range(2))
+                norm = by_row(scales, row)
+                totals[place] -= times_rows(read(raw[place]), (low + high) * norm * norm)
+        for total, tile, target in zip(totals, raw, (d_query, d_key), strict=True):
+            write(tile, total)
+            store(tile, target)
+        chunks.tma_store_wait()
+
+    out_type: list[Any] = [jax.ShapeDtypeStruct(inputs.value.shape, dtype)] * 3
+    out_type += [jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)]
+    out_type += [jax.ShapeDtypeStruct((1 + gated, 2, heads, tokens), jnp.float32)]
+    out_type += [jax.ShapeDtypeStruct((tokens // TILE, heads, WIDTH), jnp.float32)] * gated
+    each = swizzled_smem((2, TILE, TILE), dtype)
+    scratch = [
+        *[each] * 6,
+        *[[each] * 2] * 2,
+        *(swizzled_smem((2, TILE, TILE), kind) for kind in (inputs.gate.dtype, jnp.float16)),
+        plgpu.SMEM((2, 3, TILE), jnp.float32),
+        plgpu.SMEM((2, *chunks.SCALES_SHAPE), jnp.float32),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        plgpu.Barrier(num_arrivals=11, num_barriers=2),
+        swizzled_smem((TILE, TILE), dtype),
+        *[plgpu.Barrier(num_arrivals=2)] * 2,
+    ]
+    launch = chunks.launch_over_chunks(
+        delta_channel_gradients,
+        inputs.value,
+        out_type,
+        scratch,
+        num_threads=2,
+        thread_name="warpgroup",
+    )
+    d_query, d_key, d_value, d_gate, per_token, *d_bias = launch(
+        inputs._replace(beta=None), padded, prepared.scales, prepared.a_kk, scanned
+    )
+    d_beta, *rate_terms = per_token.sum(axis=1).mT
+    d_parameters = (*rate_terms, *d_bias) if gated else (None, None)
+    return DeltaInputs._make((d_query, d_key, d_value, d_gate, d_beta, *d_parameters, None))
+
+
+def _load(inputs: DeltaInputs, scanned: Scanned, chunk: Chunk, mine: Any, tiles: _Tiles) -> None:
+    plgpu.copy_gmem_to_smem(chunk.of(inputs.gate).at[:, mine], tiles.gate, tiles.gate_full)
+    sources = [chunk.of(x) for x in (*scanned[:3], *inputs[:3])]
+    sources += [chunk.state(x, part) for x in scanned[3:] for part in range(2)]
+    for source, target in zip(sources, (*tiles[:6], *tiles.states, *tiles.d_states), strict=True):
+        plgpu.copy_gmem_to_smem(source.at[:, mine], target, tiles.full_barrier)
+
+
+def _add_to_spans(total: jax.Array, *terms: tuple[masks.Mask, Ref]) -> jax.Array:
+    """Adds to dg. A term is a mask [token, row] of rows' spans, and their log decays' gradient."""
+    plgpu.commit_smem()
+    return wgmma_sum([(mask.as_operand(x.dtype), x) for mask, x in terms], plus=total)
+
+
+def _through_state(
+    given: Scanned, tiles: _Tiles, scales: Ref, whole_decay: jax.Array
+) -> tuple[_Sums, jax.Array]:
+    """The inter-chunk terms, through Q S, K S and Kᵀ v_new. Also gives their term of dbeta."""
+    d_whole = diagonal(wgmma_halves(map(transposed, given.states), given.d_states))
+    store_small(tiles.vectors.at[2], d_whole * whole_decay)
+    d_to_end, d_from_start = tiles.d_states
+    d_k_to_end = wgmma_halves(given.v_new, given.d_states)
+    d_k_to_end *= decay_over(masks.later(), tiles.exponents)
+    d_k_to_end = times_rows(d_k_to_end, by_row(scales, chunks.V_NEW_SCALE))
+    write(d_to_end, d_k_to_end * read(tiles.key))
+
+    from_start = decay_over(masks.earlier(or_same=True), tiles.exponents)
+    d_query = wgmma_halves(given.d_out, given.states) * from_start
+    d_query = times_rows(d_query, by_row(scales, chunks.QS_SCALE))
+    d_key = wgmma_halves(given.d_residual, given.states) * from_start
+    d_key = times_rows(d_key, -by_row(scales, chunks.KEY_NORM))
+    along_key = sum_rows(d_key * read(tiles.key))
+    d_key = times_rows(d_key, by_row(scales, chunks.BETA))
+    write(d_from_start, d_query * read(tiles.query) + d_key * read(tiles.key))
+    d_log_decay = _add_to_spans(
+        down_rows(load_small(tiles.vectors.at[2], PER_COLUMN), TILE),
+        (masks.later(or_same=True), d_from_start),
+        (masks.earlier(), d_to_end),
+    )
+    return _Sums(d_query, d_key + d_k_to_end, d_log_decay), along_key
+
+
+def _pair_gradients(given: Scanned, scales: Ref, a_kk: Ref) -> tuple[jax.Array, jax.Array]:
+    """Overwrites the states with dA_qk below the diagonal, and with dA_kk + dA_kkᵀ.
+
+    Gives the diagonal of dA_qk, and A_kk's term of dbeta.
+    """
+    (d_a_qk, d_a_kk), v_new = given.states, [*map(transposed, given.v_new)]
+    column_norm = by_column(scales, chunks.KEY_NORM)
+    scaled = times_rows(
+        wgmma_halves(given.d_out, v_new) * column_norm, by_row(scales, chunks.QS_SCALE)
+    )
+    own = diagonal(scaled)
+    write(d_a_qk, masks.earlier().keep(scaled.astype(d_a_qk.dtype)))
+    negated = wgmma_halves(given.d_residual, v_new)
+    d_beta = -sum_rows(negated * read(a_kk))
+    scaled = times_rows(negated * column_norm, -by_row(scales, chunks.KS_SCALE))
+    lower = masks.earlier().keep(scaled.astype(d_a_kk.dtype))
+    write(d_a_kk, lower)
+    write(d_a_kk, lower + read_narrow(transposed(d_a_kk)))
+    return own, d_beta
+
+
+def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
+    """The intra-chunk terms, one block size at a time, as `prepare.py` formed A_qk and A_kk.
+
+    At one size, a token is either the later one of all its pairs or the earlier one. So one decay
+    for each token serves both sides.
+    """
+    (d_a_qk, d_a_kk), (queries, keys) = tiles.states, tiles.d_states
+
+    def add_level(level: jax.Array, sums: _Sums) -> _Sums:
+        half = lax.shift_left(jnp.int32(1), level)
+        decay = decay_over(masks.spans(half), tiles.exponents)
+        write(keys, read(tiles.key) * decay)
+        write(queries, read(tiles.query) * decay)
+        plgpu.commit_smem()
+
+        def pull_back(*terms: tuple[Ref, Ref]) -> jax.Array:
+            pairs = [read_narrow(x) for x, _ in terms]
+            wanted = map(masks.other_half(half).keep, pairs)
+            return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)]) * decay
+
+        d_key = pull_back((d_a_kk, keys), (transposed(d_a_qk), queries))
+        d_exponents, of_key = d_key * read(tiles.key), sums.key + d_key
+        d_query = pull_back((d_a_qk, keys))
+        write(queries, d_exponents + d_query * read(tiles.query))
+        d_log_decay = _add_to_spans(sums.log_decay, (masks.spanned_by(half), queries))
+        return _Sums(sums.query + d_query, of_key, d_log_decay)
+
+    sums = sums._replace(
+        query=sums.query + times_rows(read(tiles.key), own),
+        key=sums.key + times_rows(read(tiles.query), own),
+    )
+    return lax.fori_loop(0, LEVELS, add_level, sums)
+
+
+def _sum_columns(matrix: jax.Array, scratch: Ref) -> jax.Array:
+    """By rows of the transpose, split in two 16-bit terms: a sum across warps needs more SMEM."""
+    high, low = scratch
+    rounded = matrix.astype(high.dtype).astype(jnp.float32)
+    write(high, rounded)
+    write(low, matrix - rounded)
+    return sum_rows(read(transposed(high)) + read(transposed(low)))

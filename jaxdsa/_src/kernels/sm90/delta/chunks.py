@@ -1,0 +1,183 @@
+"""What the delta rule's kernels share: a block's chunk, its scale factors, loads and stores."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.delta import masks
+from jaxdsa._src.kernels.sm90.tiles import (
+    ACC_LAYOUT,
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    block_coordinates,
+    down_rows,
+    load_small,
+    swizzled_smem,
+    wgmma_sum,
+)
+from jaxdsa._src.sequence.documents import PADDING
+
+WIDTH = 128  # Of keys and values, after padding.
+HALVES = tuple(pl.ds(start, TILE) for start in range(0, WIDTH, TILE))
+
+# The rows of a chunk's scales, one number for each token. The first three multiply Q S, K S and
+# v_new: the L2 norm, beta for K S, and a decay per head. DECAY, of the state's channels, takes two.
+QS_SCALE, KS_SCALE, V_NEW_SCALE, BETA, QUERY_NORM, KEY_NORM, DECAY = range(7)
+SCALES_SHAPE = DECAY // 2 + 1, WIDTH  # Two rows to a line.
+LEVELS = TILE.bit_length() - 1  # How often a chunk can be halved.
+
+
+class Prepared(NamedTuple):
+    """All that does not depend on the state. `prepare.py` has the formulas."""
+
+    scales: Any  # [chunk, H, *SCALES_SHAPE]
+    wy_inverse: Any  # [N, H, 64]: T.
+    a_qk: Any  # [N, H, 64]
+    # Only with a decay per channel. With one per head, the scans read the inputs and scale them.
+    a_kk: Any = None  # [N, H, 64]
+    query: Any = None  # [N, H, 128]
+    k_from_start: Any = None
+    k_to_end: Any = None
+
+
+class Padding(NamedTuple):
+    roles: Any  # [N]
+    count: Any  # [chunk]
+
+
+class Chunk(NamedTuple):
+    """One head of 64 tokens."""
+
+    number: jax.Array
+    head: jax.Array
+    heads: int
+
+    @classmethod
+    def of_block(cls, tokens: int, heads: int) -> "Chunk":
+        number, head = block_coordinates(tokens // TILE, heads)
+        return cls(number, head, heads)
+
+    @property
+    def tokens(self) -> Any:
+        return pl.ds(self.number * TILE, TILE)
+
+    def of(self, ref: Ref) -> Ref:
+        """Its part of [N, H or Hk, ...]."""
+        return ref.at[self.tokens, lax.div(self.head, self.heads // ref.shape[1])]
+
+    def entry(self, ref: Ref) -> Ref:
+        """Its part of [chunk, H, ...]."""
+        return ref.at[self.number, self.head]
+
+    def state(self, ref: Ref, part: Any) -> Ref:
+        """64 value channels of its state in [chunk * H, V, K]. TMA allows no more axes."""
+        return ref.at[self.number * self.heads + self.head, pl.ds(part * TILE, TILE)]
+
+
+def launch_over_chunks(
+    body: Any,
+    value: jax.Array,
+    out_type: Any,
+    scratch: Sequence[Any],
+    sums_columns: bool = False,
+    **options: Any,
+) -> Any:
+    """One block for each chunk and head. Pallas places the barriers within a warpgroup."""
+    tokens, heads, _ = value.shape
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=(tokens // TILE * heads,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=2048 * sums_columns
+        ),
+        **options,
+    )
+
+
+def scale_row(scales: Ref, row: Any, rows: int = 1) -> Ref:
+    return scales.at[row // 2, pl.ds(row % 2 * TILE, rows * TILE)]
+
+
+def set_scale_row(scales: Ref, row: int, values: jax.Array) -> None:
+    store_small(scale_row(scales, row, len(values) // TILE), values)
+
+
+def by_row(scales: Ref, row: Any) -> jax.Array:
+    return load_small(scale_row(scales, row), PER_ROW)
+
+
+def by_column(scales: Ref, row: Any, rows: int = 1) -> jax.Array:
+    """A row of the scales, repeated down a matrix."""
+    return down_rows(load_small(scale_row(scales, row, rows), PER_COLUMN), TILE)
+
+
+def times_rows(matrix: jax.Array, factors: jax.Array) -> jax.Array:
+    return matrix * across_columns(factors, matrix.shape[1])
+
+
+def read_narrow(tile: Ref) -> jax.Array:
+    return plgpu.load(tile, layout=ACC_LAYOUT)
+
+
+def read(tile: Ref) -> jax.Array:
+    narrow = read_narrow(tile)
+    return ptx.widen(narrow) if tile.dtype == jnp.bfloat16 else narrow.astype(jnp.float32)
+
+
+def write(tile: Ref, matrix: jax.Array) -> None:
+    tile[...] = matrix.astype(tile.dtype)
+
+
+def tma_store(*copies: tuple[Ref, Ref]) -> None:
+    """Fences this warpgroup's writes to SMEM, and starts the copies."""
+    plgpu.commit_smem()
+    for source, target in copies:
+        plgpu.copy_smem_to_gmem(source, target)
+
+
+def tma_store_wait() -> None:
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
+    """Padding may hold NaN, which a factor of zero would not keep out of a product."""
+
+    @pl.when(padded > 0)
+    def _() -> None:
+        real = masks.whole_rows(load_small(roles, PER_ROW) != PADDING)
+        for tile in tiles:
+            for half in HALVES[: tile.shape[1] // TILE]:
+                part = tile.at[:, half]
+                write(part, real.keep(read_narrow(part)))
+        plgpu.commit_smem()
+
+
+def tile_buffers(count: int, dtype: Any) -> list[Any]:
+    """Of 64 x 64 each. TMA cannot store some columns of a wider buffer."""
+    return [swizzled_smem((TILE, TILE), dtype)] * count
+
+
+def tma_load_halves(source: Ref, tiles: Sequence[Ref], barrier: Ref) -> None:
+    for half, tile in zip(HALVES, tiles, strict=True):
+        plgpu.copy_gmem_to_smem(source.at[:, half], tile, barrier)
+
+
+def wgmma_halves(left: Iterable[Any], right: Iterable[Ref]) -> jax.Array:
+    """A product over the channels. Each operand comes in two halves of them."""
+    return wgmma_sum(list(zip(left, right, strict=True)))
+
+
+def sum_rows(matrix: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(matrix.sum(axis=1), PER_ROW)

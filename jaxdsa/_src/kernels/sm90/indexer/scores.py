@@ -1,0 +1,169 @@
+"""Index scores, sum over heads of w ReLU(Q Kᵀ), for patches of 64 queries by 384 keys.
+
+- Warpgroup 3, the producer, streams Q through six stages by TMA, one head at a time.
+- Warpgroups 0 to 2, the consumers, each keep 128 keys in SMEM. While one applies the ReLU and the
+  weights, the others' WGMMAs run.
+
+Blocks are persistent. The tensor cores bound it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.sm90.tiles import (
+    ACC_LAYOUT,
+    COMPILER_PARAMS,
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    down_rows,
+    full,
+    load_small,
+    sm_count,
+    swizzled_smem,
+    transposed,
+    wgmma_sum,
+)
+
+_CONSUMERS = 3
+_KEYS_EACH = 128  # S and the running scores then take 128 of a thread's 160 registers.
+_STAGES = 6
+PATCH_KEYS = _CONSUMERS * _KEYS_EACH
+KEY_ALIGNMENT = 16  # A patch starts at a multiple of this.
+
+
+class Patches(NamedTuple):
+    """The work of one launch."""
+
+    count: Any  # [1]
+    query_tile: Any  # [capacity]
+    first_key: Any  # [capacity], divided by the alignment.
+
+
+class _Smem(NamedTuple):
+    query: Ref  # [stage, query, channel] of one head.
+    keys: Ref  # [consumer, key, channel]
+    q_full: Ref
+    q_empty: Ref
+    k_full: Ref
+
+
+def score_patches(
+    query: jax.Array,
+    key: jax.Array,
+    weights: jax.Array,
+    key_scales: jax.Array | None,
+    patches: Patches,
+    *,
+    columns: int,
+) -> jax.Array:
+    """[N, G, E], [S, E], weights [G, N] and scales [S] give the patches' ranks side by side.
+
+    The result is uint32 [64, columns]. A rank is a radix key: a higher score has a lower one.
+    """
+    _, heads, dim = query.shape
+    blocks = min(sm_count(), len(patches.query_tile))
+
+    def indexer_scores(
+        query: Ref,
+        key: Ref,
+        weights: Ref,
+        key_scales: Ref,
+        patches: Patches,
+        ranks: Ref,
+        *scratch: Ref,
+    ) -> None:
+        smem, warpgroup = _Smem(*scratch), lax.axis_index("warpgroup")
+        block = lax.axis_index("block")
+        # Blocks take neighbouring patches, which find their queries in L2.
+        iterations = lax.div(patches.count[0] - block + blocks - 1, blocks)
+
+        def queries_of(iteration: jax.Array) -> Any:
+            return pl.ds(patches.query_tile[iteration * blocks + block] * TILE, TILE)
+
+        @pl.when(warpgroup == _CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(32, action="decrease")
+
+            @pl.loop(0, iterations)
+            def _(iteration: jax.Array) -> None:
+                _produce_heads(query.at[queries_of(iteration)], iteration * heads, smem)
+
+            @pl.loop(0, jnp.minimum(iterations * heads, _STAGES))
+            def _(stage: jax.Array) -> None:
+                plgpu.barrier_wait(smem.q_empty.at[stage])
+
+        @pl.when(warpgroup < _CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(160, action="increase")
+
+            @pl.loop(0, iterations)
+            def _(iteration: jax.Array) -> None:
+                patch, offset = iteration * blocks + block, warpgroup * _KEYS_EACH
+                keys = pl.ds(patches.first_key[patch] * KEY_ALIGNMENT + offset, _KEYS_EACH)
+                mine = weights.at[:, queries_of(iteration)]
+                scores = _score(key.at[keys], mine, iteration * heads, smem, warpgroup)
+                if key_scales is not None:
+                    scores *= down_rows(load_small(key_scales.at[keys], PER_COLUMN), TILE)
+                store_small(
+                    ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], _radix_key(scores)
+                )
+
+    return plgpu.kernel(
+        indexer_scores,
+        out_type=jax.ShapeDtypeStruct((TILE, columns), jnp.uint32),
+        scratch_types=_Smem(
+            query=swizzled_smem((_STAGES, TILE, dim), query.dtype),
+            keys=swizzled_smem((_CONSUMERS, _KEYS_EACH, dim), query.dtype),
+            q_full=plgpu.Barrier(num_barriers=_STAGES),
+            q_empty=plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=_STAGES),
+            k_full=plgpu.Barrier(num_barriers=_CONSUMERS),
+        ),
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=_CONSUMERS + 1,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )(query, key, weights, key_scales, patches)
+
+
+def _produce_heads(query: Ref, heads_before: jax.Array, smem: _Smem) -> None:
+    @pl.loop(0, query.shape[1])
+    def _(head: jax.Array) -> None:
+        stage = lax.rem(heads_before + head, _STAGES)
+        pl.when(heads_before + head >= _STAGES)(lambda: plgpu.barrier_wait(smem.q_empty.at[stage]))
+        plgpu.copy_gmem_to_smem(query.at[:, head], smem.query.at[stage], smem.q_full.at[stage])
+
+
+def _score(
+    key: Ref, weights: Ref, heads_before: jax.Array, smem: _Smem, consumer: jax.Array
+) -> jax.Array:
+    keys = smem.keys.at[consumer]
+    plgpu.commit_smem()  # Every warp is done with the previous keys.
+    plgpu.copy_gmem_to_smem(key, keys, smem.k_full.at[consumer])
+    plgpu.barrier_wait(smem.k_full.at[consumer])
+
+    def add_head(head: jax.Array, scores: jax.Array) -> jax.Array:
+        stage = lax.rem(heads_before + head, _STAGES)
+        weight = load_small(weights.at[head], PER_ROW)
+        plgpu.barrier_wait(smem.q_full.at[stage])
+        s = wgmma_sum([(smem.query.at[stage], transposed(keys))])
+        plgpu.barrier_arrive(smem.q_empty.at[stage])
+        return scores + jnp.maximum(s, 0.0) * across_columns(weight, _KEYS_EACH)
+
+    return lax.fori_loop(0, weights.shape[0], add_head, full((TILE, _KEYS_EACH), 0, ACC_LAYOUT))
+
+
+def _radix_key(scores: jax.Array) -> jax.Array:
+    """Unsigned integers that fall as scores rise. Both zeros tie, and so do NaN and -inf."""
+    lowest = float(jnp.finfo(jnp.float32).min)
+    scores = jnp.where(scores == 0, 0.0, jnp.where(scores > lowest, scores, lowest))
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
+    return jnp.where(scores < 0, bits, bits ^ 0x7FFFFFFF)

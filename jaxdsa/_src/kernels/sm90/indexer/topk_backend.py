@@ -1,0 +1,118 @@
+"""`TopkBackend` on Hopper: which patches to score, and as many at a time as fit."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxdsa._src.base.arrays import fold_batch
+from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up, unfold
+from jaxdsa._src.kernels.sm90.indexer.radix_select import Best, Candidates, keep_best
+from jaxdsa._src.kernels.sm90.indexer.scores import (
+    KEY_ALIGNMENT,
+    PATCH_KEYS,
+    Patches,
+    score_patches,
+)
+from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
+from jaxdsa._src.kernels.sm90.tiles import TILE
+from jaxdsa._src.sequence.selection import Selection, sort_rows
+
+WIDEST_INDEX_KEY = 128
+# Room for scores. One tile of queries always gets what it needs.
+_MOST_BYTES = 720_000_000
+_BYTES_PER_TOKEN = 24_000
+
+
+def declines(dtype: Any, *, index_dim: int) -> str | None:
+    return beyond_limits(dtype, index=(index_dim, WIDEST_INDEX_KEY))
+
+
+def nothing_selected(query: jax.Array, topk: int) -> Best:
+    rows = jnp.full_like(query, -1, jnp.int32, (*query.shape[:2], round_up(topk, SCAN_TILE)))
+    return Best(jnp.zeros_like(rows, jnp.uint32), rows, jnp.zeros_like(rows[..., 0]))
+
+
+@launches_kernels
+def select(
+    query: jax.Array,
+    key: jax.Array,
+    weights: jax.Array,
+    key_scales: jax.Array | None,
+    slots: tuple[jax.Array, jax.Array],
+    key_rows: jax.Array,
+    best: Best | None,
+    *,
+    topk: int,
+) -> Best:
+    batch, tokens, heads, dim = query.shape
+    queries, dim = round_up(batch * tokens, TILE), round_up(dim, 128 // query.dtype.itemsize)
+    keys = (
+        round_up(batch * key.shape[1], KEY_ALIGNMENT) + SCAN_TILE
+    )  # Reads overshoot by a scan tile.
+
+    def per_query(x: jax.Array, *sizes: int) -> jax.Array:
+        return pad_to(fold_batch(x), queries, *(sizes or x.shape[2:]))
+
+    def per_key(x: jax.Array, *sizes: int) -> jax.Array:
+        return pad_to(fold_batch(x), keys, *sizes)
+
+    (ranges,) = Selection(ranges=(slots,)).folded(key.shape[1]).ranges
+    start, stop = (pad_to(bound, queries) for bound in ranges)
+    first_key, sizes = _patches_of_tiles(start, stop)
+    ends = jnp.cumsum(sizes)
+    # A tile can hold queries of several batch rows.
+    widest = pl.cdiv(min(batch, pl.cdiv(TILE - 1, tokens) + 1) * key.shape[1], PATCH_KEYS) + 1
+    room = min(_MOST_BYTES, _BYTES_PER_TOKEN * queries) // (4 * TILE * PATCH_KEYS)
+    capacity = max(widest, min(room, widest * len(sizes)))
+
+    inputs = (
+        per_query(query, heads, dim),
+        per_key(key, dim),
+        per_query(weights.astype(jnp.float32)).T,
+        jax.tree.map(per_key, key_scales),
+    )
+    old, names = jax.tree.map(per_query, best), per_key(key_rows)
+    width = topk if best is None else best.rows.shape[-1]
+    rows = jax.new_ref(jnp.full((queries, width), -1, jnp.int32))
+    ranks = None if best is None else jax.new_ref(lax.empty((queries, width), jnp.uint32))
+
+    def run_tiles_from(first_tile: jax.Array) -> jax.Array:
+        done = (ends - sizes)[first_tile]
+        stop_tile = jnp.sum(ends <= done + capacity, dtype=jnp.int32)
+        shift = (ends - sizes - done) * PATCH_KEYS - first_key
+        patch = jnp.arange(capacity, dtype=jnp.int32)
+        tile = jnp.searchsorted(ends, done + patch, side="right", method="scan_unrolled")
+        tile = jnp.minimum(tile, len(ends) - 1).astype(jnp.int32)
+        key_of_patch = (patch * PATCH_KEYS - shift[tile]) // KEY_ALIGNMENT
+        patches = Patches((ends[stop_tile - 1] - done)[None], tile, key_of_patch)
+        scored = score_patches(*inputs, patches, columns=capacity * PATCH_KEYS + SCAN_TILE)
+        new = Candidates(scored, names, start, stop, shift)
+        keep_best(new, old, jnp.stack([first_tile, stop_tile]) * TILE, ranks, rows, topk=topk)
+        return stop_tile
+
+    lax.while_loop(lambda tile: tile < len(sizes), run_tiles_from, jnp.zeros_like(ends[0]))
+    count = slots[1] - slots[0] + (0 if best is None else best.count)
+    results = (
+        None if ref is None else unfold(jax.freeze(ref), (batch, tokens, width))
+        for ref in (ranks, rows)
+    )
+    return Best(*results, jnp.minimum(count, topk))  # type: ignore[call-arg]
+
+
+def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
+    """One selection from ascending rows ascends already."""
+    if not merged:
+        return best.rows
+    return sort_rows(best.rows[..., :topk])
+
+
+def _patches_of_tiles(start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each tile of queries, where its patches begin, and how many cover all that it sees."""
+    start, stop = start.reshape(-1, TILE), stop.reshape(-1, TILE)
+    last = jnp.where(start < stop, stop, 0).max(axis=1)
+    first = jnp.where(start < stop, start, last[:, None]).min(axis=1) & -KEY_ALIGNMENT
+    return first, (last - first + PATCH_KEYS - 1) // PATCH_KEYS

@@ -1,0 +1,56 @@
+"""Gathers, scatters, histograms and prefix sums, which Pallas lacks. All inline PTX lives here.
+
+The interpreter cannot run PTX, so `tests/kernels/sm90/twins.py` has an array twin of each helper.
+"""
+
+from jaxdsa._src.kernels.sm90.ptx.copies import (
+    GATHER_LAYOUT,
+    bulk_load,
+    bulk_store,
+    cp_async_arrive,
+    cp_async_wait,
+    gather_rows,
+    init_mbarriers,
+    mbarrier_wait,
+    mbarriers,
+)
+from jaxdsa._src.kernels.sm90.ptx.registers import keep_columns, swap_pairs, widen
+from jaxdsa._src.kernels.sm90.ptx.scans import (
+    BLOCKED,
+    SCAN_TILE,
+    STRIPED,
+    histogram_add,
+    prefix_sum,
+    scatter,
+)
+from jaxdsa._src.kernels.sm90.ptx.scatters import (
+    atomic_add_rows,
+    new_accumulator,
+    read_accumulator,
+    scatter_rows,
+)
+
+__all__ = [
+    "BLOCKED",
+    "GATHER_LAYOUT",
+    "SCAN_TILE",
+    "STRIPED",
+    "atomic_add_rows",
+    "bulk_load",
+    "bulk_store",
+    "cp_async_arrive",
+    "cp_async_wait",
+    "gather_rows",
+    "histogram_add",
+    "init_mbarriers",
+    "keep_columns",
+    "mbarrier_wait",
+    "mbarriers",
+    "new_accumulator",
+    "prefix_sum",
+    "read_accumulator",
+    "scatter",
+    "scatter_rows",
+    "swap_pairs",
+    "widen",
+]

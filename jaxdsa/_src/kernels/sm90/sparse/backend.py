@@ -1,0 +1,119 @@
+"""`AttentionBackend` on Hopper, for any batch, head count and top-k: padding and launches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.launch import (
+    fold_and_pad,
+    launches_kernels,
+    pad_to,
+    round_up,
+    unfold,
+)
+from jaxdsa._src.kernels.sm90.kv_tiles import most_steps, tile_selection
+from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
+from jaxdsa._src.kernels.sm90.sparse.backward_dq_dkv import accumulate_dq_dkv, head_groups
+from jaxdsa._src.kernels.sm90.sparse.backward_p_ds import compute_p_ds
+from jaxdsa._src.kernels.sm90.sparse.forward import attend
+from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
+from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.tiles import TILE, sm_count
+from jaxdsa._src.sequence.selection import Selection
+
+WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a block's SMEM and registers.
+# Room for the P and dS of one chunk of tokens, and with repeatable sums for its dKV tiles too.
+_P_DS_BYTES, _REPEATABLE_BYTES = 1_200_000_000, 3_600_000_000
+
+
+def declines(dtype: Any, *, key_dim: int, value_dim: int, rotates: bool) -> str | None:
+    reason = beyond_limits(dtype, key=(key_dim, WIDEST_KEY), value=(value_dim, WIDEST_VALUE))
+    if reason is None and rotates and value_dim % 2:  # A pair must lie within one thread.
+        return f"with inverse_rope the kernels need an even value_dim, not {value_dim}"
+    return reason
+
+
+@launches_kernels
+def forward(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    sinks: jax.Array,
+    inverse_angles: jax.Array | None,
+    *,
+    scale: float,
+    value_dim: int,
+) -> tuple[jax.Array, jax.Array]:
+    batch, tokens, heads, dim = query.shape
+    all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
+    out, lse = attend(
+        fold_and_pad(query, all_heads, all_dim),
+        fold_and_pad(kv, all_dim),
+        tile_selection(selection, kv.shape[1]),
+        pad_to(sinks, batch, all_heads),
+        None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim),
+        scale=scale,
+        value_dim=all_value_dim,
+    )
+    return unfold(out, (batch, tokens, heads, value_dim)), unfold(lse, (batch, tokens, heads))
+
+
+@launches_kernels
+def backward(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    d_out: jax.Array,
+    out: jax.Array | None,
+    lse: jax.Array,
+    delta: jax.Array,
+    inverse_angles: jax.Array | None,
+    *,
+    scale: float,
+    repeatable: bool,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    query_shape, kv_shape = query.shape, kv.shape
+    heads, dim, value_dim = _padded_sizes(query.shape[2], query.shape[3], d_out.shape[3])
+    rotation = None if inverse_angles is None else Rotation.of(inverse_angles, d_out.shape[3])
+    query, kv = fold_and_pad(query, heads, dim), fold_and_pad(kv, dim)
+    d_out, out = jax.tree.map(lambda x: fold_and_pad(x, heads, value_dim), (d_out, out))
+    # A padded head has an infinite LSE, hence P = 0.
+    lse, delta = fold_and_pad(lse, heads, fill=jnp.inf), fold_and_pad(delta, heads)
+
+    steps, wave = most_steps(selection), max(1, sm_count() * TILE // heads)
+    slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
+    room = _REPEATABLE_BYTES if repeatable else _P_DS_BYTES
+    waves = max(1, room // (slot_bytes * steps * TILE * wave))
+    tokens_at_once = min(waves * wave, len(query))
+    chunks = -(-len(query) // tokens_at_once)
+    middles = jnp.arange(chunks) * tokens_at_once + tokens_at_once // 2
+    selection, rows_fit = plan_for_cache(selection, kv_shape[1], dim, middles)
+    tiled = tile_selection(selection, kv_shape[1])
+    d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
+    do_dot_o = jax.new_ref(jnp.zeros(delta.shape, delta.dtype))
+
+    def run_chunk(chunk: jax.Array, d_kv: Scatter) -> None:
+        inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
+        softmax = out, lse, delta, do_dot_o
+        p_ds = compute_p_ds(
+            *inputs, *softmax, first, num_tokens=tokens_at_once, steps=steps, scale=scale
+        )
+        # Repeatable sums keep no rows in L2 that the slices could compete for.
+        accumulate_dq_dkv(*inputs, p_ds, first, rows_fit[chunk] | repeatable, d_query, d_kv)
+
+    tiles = tokens_at_once * head_groups(heads) * steps
+    d_kv, _ = scatter_add_rows(kv, run_chunk, chunks, tiles, repeatable)
+    return (
+        unfold(jax.freeze(d_query), query_shape),
+        unfold(d_kv, kv_shape),
+        unfold(jax.freeze(do_dot_o), query_shape[:3]),
+    )
+
+
+def _padded_sizes(heads: int, dim: int, value_dim: int) -> tuple[int, int, int]:
+    """V is two halves of whole tiles, and K at most one tile wider."""
+    value_dim = round_up(max(value_dim, dim - TILE), 2 * TILE)
+    return round_up(heads, TILE), max(value_dim, round_up(dim, TILE)), value_dim

@@ -1,0 +1,213 @@
+"""For each PTX helper, a small kernel around it, and its array twin on the same input."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.common.compat import store_small
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.tiles import (
+    ACC_LAYOUT,
+    COMPILER_PARAMS,
+    PER_ROW,
+    load_small,
+    swizzled_smem,
+)
+from tests.kernels.sm90 import twins
+from tests.support import normal, whole_numbers
+
+BF16 = jnp.bfloat16
+
+
+def launch(body, out_type=(), *scratch, warpgroups=1):
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=(1,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )
+
+
+def written(twin, start):
+    """What `twin(ref)` leaves in a reference, as the first warpgroup of the first block."""
+    with mock.patch.object(lax, "axis_index", lambda _: 0):
+        return pl.run_state(twin)(jnp.asarray(start))
+
+
+def integers(low, high, *shape):
+    return jnp.asarray(np.random.default_rng(0).integers(low, high, shape, np.int32))
+
+
+def gathered(source, ids):
+    twin = functools.partial(twins.gather_rows, source, ids)
+    return written(twin, jnp.ones((64, source.shape[1]), source.dtype))
+
+
+def gather(width, evict_first):
+    source, ids = jnp.asarray(normal(0, 37, 64 + width, dtype=BF16)), integers(-9, 37, 64)
+
+    def body(source, ids, out, tile):
+        ids = load_small(ids, ptx.GATHER_LAYOUT)
+        ptx.gather_rows(source.at[:, 64:], ids, tile, evict_first)
+        ptx.cp_async_wait()
+        plgpu.commit_smem()
+        store_small(out, plgpu.load(tile, layout=ACC_LAYOUT))
+
+    kernel = launch(body, jax.ShapeDtypeStruct((64, width), BF16), swizzled_smem((64, width), BF16))
+    return lambda: kernel(source, ids), lambda: gathered(source[:, 64:], ids)
+
+
+def mbarriers_over_several_phases():
+    source, ids = jnp.asarray(normal(0, 1001, 64, dtype=BF16)), integers(-9, 1001, 7, 64)
+
+    def body(source, ids, out, tiles, full, empty):
+        ptx.init_mbarriers(full)
+
+        @pl.loop(0, 7)
+        def _(count):
+            stage, phase = lax.rem(count, 2), lax.div(count, 2)
+
+            @pl.when(lax.axis_index("warpgroup") == 0)
+            def _():
+                pl.when(phase > 0)(lambda: plgpu.barrier_wait(empty.at[stage]))
+                rows = load_small(ids.at[count], ptx.GATHER_LAYOUT)
+                ptx.gather_rows(source, rows, tiles.at[stage])
+                ptx.cp_async_arrive(full, stage)
+
+            @pl.when(lax.axis_index("warpgroup") == 1)
+            def _():
+                ptx.mbarrier_wait(full, stage, phase)
+                store_small(out.at[count], plgpu.load(tiles.at[stage], layout=ACC_LAYOUT))
+                pl.when(count + 2 < 7)(lambda: plgpu.barrier_arrive(empty.at[stage]))
+
+    scratch = swizzled_smem((2, 64, 64), BF16), ptx.mbarriers(2), plgpu.Barrier(num_barriers=2)
+    kernel = launch(body, jax.ShapeDtypeStruct((7, 64, 64), BF16), *scratch, warpgroups=2)
+    return lambda: kernel(source, ids), lambda: jnp.stack([gathered(source, x) for x in ids])
+
+
+def bulk_store_then_load():
+    """What is stored has an order of its own, so only the round trip can be compared."""
+    matrix = jnp.asarray(normal(0, 128, 64, dtype=BF16))
+
+    def store(matrix, out, tile):
+        tile[...] = load_small(matrix, ACC_LAYOUT)
+        plgpu.commit_smem()
+        ptx.bulk_store(tile, out)
+        plgpu.wait_smem_to_gmem(0)
+
+    def load(stored, out, tile, full):
+        ptx.init_mbarriers(full)
+        ptx.bulk_load(stored, tile, full, jnp.int32(1))
+        ptx.cp_async_arrive(full, jnp.int32(1))
+        ptx.mbarrier_wait(full, jnp.int32(1), jnp.int32(0))
+        store_small(out, plgpu.load(tile, layout=ACC_LAYOUT))
+
+    def twin():
+        with mock.patch.object(plgpu, "copy_smem_to_gmem", lambda x, ref: jax.ref.set(ref, ..., x)):
+            stored = written(functools.partial(twins.bulk_store, matrix), 0 * matrix)
+        return written(lambda ref: twins.bulk_load(stored, ref, None, 1), 0 * matrix)
+
+    common = jax.ShapeDtypeStruct(matrix.shape, BF16), swizzled_smem(matrix.shape, BF16)
+    return lambda: launch(load, *common, ptx.mbarriers(2))(launch(store, *common)(matrix)), twin
+
+
+def row_sums(stored):
+    """Stored rows have an order of their own too, which ends when their sums are read."""
+    update, ids = jnp.asarray(whole_numbers(0, 64, 128, dtype="f", largest=99)), integers(-3, 9, 64)
+    slots = jnp.asarray(np.random.default_rng(0).permutation(80)[:64] - 16, jnp.int32).clip(-1)
+
+    def both_steps(helpers, run):
+        terms, sums = update, helpers.new_accumulator(9, 192)
+        if stored:
+            blank = jnp.zeros((64, 192), BF16)
+            terms = run(helpers.scatter_rows, blank, slots, terms.astype(BF16))[:, 64:]
+        sums = run(helpers.atomic_add_rows, sums, ids, terms.astype(jnp.float32))
+        return helpers.read_accumulator(sums, stored)
+
+    def in_kernel(helper, start, ids, terms):
+        def body(target, ids, terms):
+            helper(target, load_small(ids, PER_ROW), 64, load_small(terms, ACC_LAYOUT))
+
+        launch(body)(target := jax.new_ref(start), ids, terms)
+        return jax.freeze(target)
+
+    def on_arrays(helper, start, ids, terms):
+        return written(lambda ref: helper(ref, ids, 64, terms), start)
+
+    return lambda: both_steps(ptx, in_kernel), lambda: both_steps(twins, on_arrays)
+
+
+def histogram():
+    digits, size = integers(-50, 2100, ptx.SCAN_TILE).astype(jnp.uint32), ptx.SCAN_TILE
+
+    def body(digits, out, bins):
+        for first in 0, size:
+            store_small(bins.at[first : first + size], load_small(out.at[:size], ptx.BLOCKED))
+        plgpu.commit_smem()
+        ptx.histogram_add(bins.at[: size + 1], load_small(digits, ptx.STRIPED))
+        plgpu.commit_smem()
+        for part in np.s_[:size, size:]:
+            store_small(out.at[part], load_small(bins.at[part], ptx.BLOCKED))
+
+    def ours():
+        out = jax.new_ref(jnp.ones(2 * size, jnp.int32))
+        launch(body, (), plgpu.SMEM((2 * size,), jnp.int32))(digits, out)
+        return jax.freeze(out)
+
+    ones = jnp.ones(2 * size, jnp.int32)
+    return ours, lambda: written(lambda x: twins.histogram_add(x.at[: size + 1], digits), ones)
+
+
+def prefix_sum():
+    values = integers(-1000, 1000, ptx.SCAN_TILE)
+
+    def body(values, sums, totals, warp_sums):
+        found, total = ptx.prefix_sum(warp_sums, load_small(values, ptx.BLOCKED))
+        store_small(sums, found)
+        store_small(totals, found * 0 + total)  # Every thread must have it.
+
+    out_type = [jax.ShapeDtypeStruct(values.shape, jnp.int32)] * 2
+    kernel = launch(body, out_type, plgpu.SMEM((4,), jnp.int32))
+    return lambda: kernel(values), lambda: jnp.broadcast_arrays(*twins.prefix_sum(None, values))
+
+
+def scatter():
+    places = np.random.default_rng(0).permutation(4000)[: ptx.SCAN_TILE] - 999
+    places, blank = jnp.asarray(places, jnp.int32).clip(-1), jnp.full(3001, 7, jnp.int32)
+    values = integers(-(2**31), 2**31, ptx.SCAN_TILE).view(jnp.uint32)
+
+    def body(target, *arrays):
+        ptx.scatter(target, *(load_small(x, ptx.BLOCKED) for x in arrays))
+
+    def ours():
+        launch(body)(target := jax.new_ref(blank), places, values)
+        return jax.freeze(target)
+
+    return ours, lambda: written(lambda ref: twins.scatter(ref, places, values), blank)
+
+
+def in_registers(name, dtype, *per_row):
+    matrix = jnp.asarray(normal(0, 64, 64, dtype=dtype)).at[::5, ::3].set(jnp.nan)
+    twin = functools.partial(getattr(twins, name), matrix, *per_row)
+
+    def body(matrix, *refs):
+        rows = (load_small(ref, PER_ROW) for ref in refs[:-1])
+        store_small(refs[-1], getattr(ptx, name)(load_small(matrix, ACC_LAYOUT), *rows))
+
+    return lambda: launch(body, jax.eval_shape(twin))(matrix, *per_row), twin
+
+
+def keep_columns(dtype):
+    edges = np.int32([[0, 0, 64], [64, 0, 64]])
+    start, stop = jnp.sort(integers(0, 65, 2, 64), axis=0).at[:, :3].set(edges)
+    return in_registers("keep_columns", dtype, start, stop)

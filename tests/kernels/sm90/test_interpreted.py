@@ -1,0 +1,226 @@
+"""The real kernel bodies on a CPU, with race detection and NaN in every fresh buffer."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdsa
+from jaxdsa import reference
+from jaxdsa._src.base import device
+from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.sequence.documents import roles_of
+from jaxdsa._src.sequence.selection import Selection
+from tests.delta_support import check_delta, delta_case
+from tests.kernels.sm90 import twins
+from tests.support import (
+    KERNELS,
+    KERNELS_FP16,
+    assert_close,
+    attention,
+    attention_case,
+    check_attention,
+    check_loss,
+    check_topk,
+    in_float64,
+    index_case,
+    loss_case,
+    normal,
+    segments,
+    with_rotation,
+)
+
+pytestmark = pytest.mark.interpreted
+
+
+def helpers(module):
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return {name: f for name, f in functions if f.__module__.startswith(module.__name__)}
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jaxdsa._src.kernels.sm90 import ptx
+
+    assert helpers(ptx).keys() == helpers(twins).keys()
+    for name, twin in helpers(twins).items():
+        monkeypatch.setattr(ptx, name, twin)
+    # With two SMs, persistent blocks take several work tiles even on small inputs.
+    monkeypatch.setattr(device, "target_device", lambda: device.Device("gpu", "H100", "9.0", 2))
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("path", "heads", "slots", "widths"),
+    [(KERNELS, 3, 270, (576, 512)), (KERNELS_FP16, 96, 65, (512, 512)), (KERNELS, 1, 1, (96, 64))],
+)
+def test_attention(path, heads, slots, widths):
+    inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
+    indices[0, 1], indices[0, 2, :64] = -1, -1
+    check_attention(path, inputs, indices, cotangent, options)
+
+
+def test_a_query_with_no_key_may_hold_nan():
+    inputs, indices, cotangent, options = attention_case(KERNELS, 3, 2, 5)
+    indices[0, 1] = -1
+    want = in_float64(attention(reference, **options), inputs, (indices,), cotangent)
+    inputs[0][0, 1] = cotangent[0][0, 1] = np.nan
+    got = jax.jit(attention(jaxdsa, **options))(inputs, (indices,), cotangent)
+    assert_close(got, want, KERNELS.tolerance)
+
+
+@pytest.mark.parametrize(("heads", "widths", "pairs"), [(2, (512, 512), 32), (96, (300, 270), 60)])
+def test_attention_with_inverse_rope(heads, widths, pairs):
+    inputs, indices, cotangent, options = attention_case(KERNELS, 3, heads, 70, widths)
+    indices[0, 1], indices[0, 2, 5:] = -1, -1
+    check_attention(KERNELS, inputs, indices, cotangent, with_rotation(options, indices, pairs))
+
+
+def test_attention_to_more_rows_than_the_cache_holds(monkeypatch):
+    from jaxdsa._src.kernels.sm90.sparse import locality
+
+    monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
+    check_attention(KERNELS, *attention_case(KERNELS, 2, 3, 70, (320, 256)))
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeatable):
+    from jaxdsa._src.kernels.sm90.sparse import backend as sparse_attention
+    from jaxdsa._src.kernels.sm90.sparse import locality
+
+    monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
+    monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
+    monkeypatch.setattr(sparse_attention, "_REPEATABLE_BYTES", 1)
+    monkeypatch.setattr(sparse_attention, "sm_count", lambda: 3)
+    (query, kv, _), indices, (d_out, delta), options = attention_case(
+        KERNELS, 2, 2, 5, rows=90, batch=2
+    )
+    ranges = np.int32(
+        [[[[3, 0], [9, 80]], [[70, 0], [10, 90]]], [[[80, 1], [0, 0]], [[83, 2], [0, 4]]]]
+    )
+    selection = Selection(indices, tuple(map(tuple, ranges)), longest_ranges=(67, 4))
+
+    def both_passes(backend):
+        out, lse = backend.forward(
+            query, jnp.asarray(kv), selection, normal(2, 2, 2), None, **options
+        )
+        return (
+            out,
+            lse,
+            backend.backward(
+                query,
+                jnp.asarray(kv),
+                selection,
+                d_out,
+                None if repeatable else out,
+                lse,
+                delta,
+                None,
+                scale=options["scale"],
+                repeatable=repeatable,
+            ),
+        )
+
+    got, want = (
+        jax.jit(both_passes, static_argnums=0)(backend) for backend in (sparse_attention, xla)
+    )
+    assert_close(got, want, KERNELS.tolerance)
+
+
+def test_selection_in_several_launches(monkeypatch):
+    from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
+
+    monkeypatch.setattr(indexer, "_MOST_BYTES", 1)
+    ids = segments([9, -110, 12, -130, 6, -3])
+    check_topk(KERNELS, index_case(KERNELS, *ids.shape, heads=7), ids, topk=5)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_running_selection_over_long_ranges(fp8):
+    from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
+    from jaxdsa._src.ops.topk import xla
+
+    query, key, weights = map(jnp.asarray, index_case(KERNELS, 1, 4, heads=2, rows=2300))
+    scales = jnp.float32(1 << np.arange(2300)[None] % 3) if fp8 else None
+    if fp8:
+        query, key = (x.astype(jnp.float8_e4m3fn) for x in (query, key))
+    slots = np.int32([[21, 2200, 7, 40]]), np.int32([[2290, 2300, 7, 50]])
+
+    def two_hops(backend):
+        best = backend.nothing_selected(query, 33)
+        for hop in 1, 0:  # The second hop's rows lie between the first's, and win its ties.
+            rows = 2 * jnp.arange(2300)[None] + hop
+            best = backend.select(query, key, weights, scales, slots, rows, best, topk=33)
+        return backend.ascending_rows(best, topk=33, merged=True)
+
+    np.testing.assert_array_equal(
+        *(jax.jit(functools.partial(two_hops, b))() for b in (indexer, xla))
+    )
+
+
+@pytest.mark.parametrize(("sizes", "slots"), [((130, 576, 70, 128), 130), ((3, 24, 3, 8), 3)])
+def test_sparse_loss(sizes, slots):
+    ids = segments([2, -1])
+    indices = np.random.default_rng(0).integers(-1, 3, (1, 3, slots), np.int32)
+    check_loss(KERNELS, *loss_case(KERNELS, ids, *sizes), indices, ids)
+
+
+def test_a_repeatable_loss_in_several_launches(monkeypatch):
+    from jaxdsa._src.kernels.sm90.indexer import loss_backend as indexer_loss
+
+    monkeypatch.setattr(indexer_loss, "_UPDATE_BYTES", 50_000)
+    ids = segments([4, -1])
+    indices = np.random.default_rng(0).integers(-1, 5, (1, 5, 70), np.int32)
+    check_loss(KERNELS, *loss_case(KERNELS, ids), indices, ids, repeatable=True)
+
+
+def test_dense_loss():
+    ids = segments([3, -1, 2])
+    check_loss(KERNELS, *loss_case(KERNELS, ids), None, ids)
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "widths", "gate"),
+    [("gdn", (1, 2), (128, 128), "softplus"), ("kda", (1, 1), (96, 48), "bounded")],
+)
+def test_delta_rule(kind, heads, widths, gate):
+    ids = segments([70, -2, 30, 1, 40])
+    case = delta_case(KERNELS, kind, ids, heads, widths, gate)
+    for name in "query", "key", "value", "beta":
+        case.inputs[name][ids == 0] = np.nan
+    check_delta(KERNELS, case)
+
+
+def test_delta_rule_with_a_launch_for_each_backward_scan(monkeypatch):
+    from jaxdsa._src.kernels.sm90.delta import scan
+
+    monkeypatch.setattr(scan, "_HEADS_AT_FULL_BANDWIDTH", 1)
+    check_delta(KERNELS, delta_case(KERNELS, "gdn", segments([70, -2, 9]), (1, 1), (80, 72)))
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_delta_summaries(kind):
+    from jaxdsa._src.kernels.sm90.delta import backend as delta_rule
+    from jaxdsa._src.ops.delta import xla
+
+    ids = segments([60, 9], [69])
+    case = delta_case(KERNELS, kind, ids, heads=(1, 1), widths=(80, 72))
+    inputs = DeltaInputs(*list(case.inputs.values())[:5], None, None, roles_of(ids))
+    options = {"options": DeltaOptions(0.3, True, None)}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def summaries(backend, inputs, cotangent):
+        prepared = backend.prepare(inputs, **options)
+        forward = jnp.split(backend.summarize(inputs, prepared, **options), [72], axis=-1)
+        return forward, backend.summarize_backward(inputs, prepared, *cotangent, **options)
+
+    got, want = (summaries(backend, inputs, case.cotangent) for backend in (delta_rule, xla))
+    assert_close(got, want, KERNELS.tolerance)

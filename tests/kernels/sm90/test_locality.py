@@ -1,0 +1,54 @@
+"""The backward pass's guess at what fits in L2. It is plain array code, so it runs anywhere."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
+from jaxdsa._src.sequence.selection import Selection
+
+ROWS, TOKENS, SLOTS = 100_003, 301, 513
+plan = jax.jit(lambda selection: plan_for_cache(selection, ROWS, 576, np.int32([70, 400])))
+
+
+def lists(first_among, later_among):
+    """Shuffled, with some entries outside the keys."""
+    stops = np.where(np.arange(TOKENS) < 150, first_among, later_among)[None, :, None]
+    indices = np.random.default_rng(0).integers(0, stops, (1, TOKENS, SLOTS), np.int32)
+    indices[..., 3], indices[..., 7] = -2, ROWS
+    return indices
+
+
+def test_lists_of_few_rows_fit_and_stay_as_they_are():
+    indices = lists(5000, 9000)
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
+    assert fit.tolist() == [True, True]
+    np.testing.assert_array_equal(selection.indices, indices)
+
+
+def test_lists_are_sorted_if_some_do_not_fit():
+    indices = lists(5000, ROWS)
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
+    assert fit.tolist() == [True, False]
+    np.testing.assert_array_equal(selection.indices, np.roll(np.sort(indices), -1, axis=-1))
+
+
+def test_lists_known_to_ascend_need_no_branch():
+    assert "stablehlo.case" in plan.lower(Selection(lists(9, 9), maybe_shuffled=True)).as_text()
+    assert "stablehlo.case" not in plan.lower(Selection(lists(9, 9))).as_text()
+
+
+def test_ascending_lists_are_not_sorted_again():
+    indices = np.sort(lists(ROWS, ROWS))
+    selection, fit = plan(Selection(indices, maybe_shuffled=True))
+    assert fit.tolist() == [False, False]
+    np.testing.assert_array_equal(selection.indices, indices)
+
+
+@pytest.mark.parametrize(
+    ("indices", "want"), [(None, [True, False]), (lists(9000, 9), [False] * 2)]
+)
+def test_a_range_counts_by_its_length(indices, want):
+    stop = 60 * np.arange(TOKENS, dtype=np.int32)[None]
+    _, fit = plan(Selection(indices, ((0 * stop, stop),), longest_ranges=(ROWS,)))
+    assert fit.tolist() == want

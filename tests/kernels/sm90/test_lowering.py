@@ -1,0 +1,129 @@
+"""Lowering for eight H100s needs neither a GPU nor CUDA, and finds errors of layout and typing."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jaxdsa
+from jaxdsa import ContextParallel
+from jaxdsa._src.layers.kinds import new_layer
+from jaxdsa.nnx import (
+    CompressedSparseAttention,
+    CompressedSparseAttentionConfig,
+    DeepSeekSparseAttention,
+    DeepSeekSparseAttentionConfig,
+    GatedDeltaNetConfig,
+    KimiDeltaAttentionConfig,
+)
+from tests.layers.support import results_and_gradients, small_v4
+from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
+
+V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
+NAMES = {
+    *("sparse_attention_forward", "sparse_attention_p_ds", "sparse_attention_dq_dkv"),
+    *("indexer_scores", "indexer_select", "indexer_loss_terms", "indexer_loss_gradients"),
+}
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("config", "exchange", "stage", "dtype"),
+    [
+        (V32, "ring", "sparse", jnp.bfloat16),
+        (CompressedSparseAttentionConfig.v4_flash(2), "ring", "sparse", jnp.bfloat16),
+        (CompressedSparseAttentionConfig.v4_pro(2), "streaming", "warmup", jnp.bfloat16),
+        (GLM, "streaming", "warmup", jnp.float16),
+        (
+            dataclasses.replace(V32, index_fp8=True, index_topk=777),
+            "all_gather",
+            "sparse",
+            jnp.bfloat16,
+        ),
+    ],
+)
+def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype):
+    cp = ContextParallel("cp", exchange=exchange, head_axis="heads")
+    v4 = isinstance(config, CompressedSparseAttentionConfig)
+    kind = CompressedSparseAttention if v4 else DeepSeekSparseAttention
+    layer = nnx.eval_shape(lambda: kind(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
+    with as_if_on(cp=4, heads=2):
+        text = (
+            jax.jit(results_and_gradients)
+            .trace(layer, x, x)
+            .lower(lowering_platforms=("cuda",))
+            .as_text()
+        )
+    assert {name for name in NAMES if name in text} == NAMES
+    assert ("collective_permute" in text) == (exchange != "all_gather")
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("config", "layout", "x64", "last"),
+    [
+        (GatedDeltaNetConfig.qwen3_next(), "zigzag", True, "head_gradients"),
+        (KimiDeltaAttentionConfig.glm_5_3_flash(), "contiguous", False, "channel_gradients"),
+    ],
+)
+def test_a_published_delta_layer_lowers_to_every_kernel(config, layout, x64, last):
+    cp = ContextParallel("cp", layout=layout, head_axis="heads")
+    layer = nnx.eval_shape(lambda: new_layer(config, dtype=jnp.bfloat16, cp=cp, rngs=nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), jnp.bfloat16)
+    with jax.enable_x64(x64), as_if_on(cp=4, heads=2):
+        traced = jax.jit(results_and_gradients).trace(layer, x, x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    forward = "prepare", "summary", "outputs"
+    backward = "gradient_summary", "states", last
+    assert not [name for name in forward + backward if f"delta_{name}" not in text]
+
+
+@needs_new_jax
+def test_kernels_in_loops_lower_under_vmap():
+    ids = segments([9], [9])
+    indexer, teacher, cotangent = loss_case(KERNELS, ids)
+    rows = jax.tree.map(lambda x: x[:, None], (indexer, (*teacher, None, ids), cotangent))
+    with as_if_on():
+        traced = jax.jit(jax.vmap(loss(jaxdsa))).trace(*rows)
+    assert "indexer_loss_gradients" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_new_jax
+def test_sorting_a_callers_lists_lowers_under_vmap_and_shard_map_in_64_bit_mode():
+    cp, tokens = ContextParallel("cp"), 12_008  # More rows than fit in L2.
+
+    def total(query, kv, indices):
+        return jaxdsa.sparse_mla(query, kv, indices, scale=0.1, value_dim=512, cp=cp).sum()
+
+    by_token = jax.P(None, "cp")
+    run = jax.shard_map(jax.grad(total, (0, 1)), in_specs=by_token, out_specs=by_token)
+    with jax.enable_x64(True), as_if_on(cp=4):
+        traced = jax.jit(jax.vmap(run)).trace(
+            jax.ShapeDtypeStruct((2, 1, tokens, 3, 576), jnp.bfloat16),
+            jax.ShapeDtypeStruct((2, 1, tokens, 576), jnp.bfloat16),
+            jax.ShapeDtypeStruct((2, 1, tokens, 70), jnp.int64),
+        )
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.sort" in text and "sparse_attention_dq_dkv" in text
+
+
+@needs_new_jax
+@pytest.mark.parametrize("stage", ["sparse", "warmup"])
+def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
+    layer, x = small_v4("sparse", stage=stage, dtype=jnp.bfloat16), jnp.ones((1, 40, 20))
+    gradient = jax.grad(lambda layer, x: layer(x)[1].indexer_loss.sum(), (0, 1))
+    with as_if_on():
+        text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "indexer_loss_gradients" in text and "sparse_attention_p_ds" not in text
+
+
+@needs_new_jax
+def test_the_kernels_lower_in_64_bit_mode():
+    layer, x = small_v4("sparse", dtype=jnp.bfloat16), jnp.ones((1, 40, 20))
+    with jax.enable_x64(True), as_if_on():
+        traced = jax.jit(results_and_gradients).trace(layer, x, x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert {name for name in NAMES if name in text} == NAMES

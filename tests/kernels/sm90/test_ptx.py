@@ -1,0 +1,62 @@
+"""The interpreter runs the twins in place of the PTX helpers, so both must give the same bits."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support import as_if_on, needs_new_jax
+
+pytestmark = needs_new_jax
+CASES = [
+    ("gather", 64, False),
+    ("gather", 192, True),
+    ("mbarriers_over_several_phases",),
+    ("bulk_store_then_load",),
+    ("row_sums", False),
+    ("row_sums", True),
+    ("histogram",),
+    ("prefix_sum",),
+    ("scatter",),
+    ("in_registers", "swap_pairs", "float32"),
+    ("in_registers", "widen", jnp.bfloat16),
+    ("keep_columns", jnp.bfloat16),
+    ("keep_columns", jnp.float16),
+]
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+
+
+def kernel_and_twin(name, *arguments):
+    from tests.kernels.sm90 import ptx_cases
+
+    return getattr(ptx_cases, name)(*arguments)
+
+
+@pytest.mark.gpu
+@every_case
+def test_a_helper_equals_its_twin(case):
+    ours, twin = kernel_and_twin(*case)
+    for got, want in zip(jax.tree.leaves(jax.jit(ours)()), jax.tree.leaves(twin()), strict=True):
+        assert got.dtype == want.dtype
+        np.testing.assert_array_equal(np.float64(got), np.float64(want), strict=True)
+
+
+def test_every_helper_is_in_a_case_that_lowers(monkeypatch):
+    from jaxdsa._src.kernels.sm90 import ptx
+
+    unused = {name for name in ptx.__all__ if inspect.isfunction(getattr(ptx, name))}
+
+    def noting(name, helper):
+        return lambda *arguments: unused.discard(name) or helper(*arguments)
+
+    for name in unused:
+        monkeypatch.setattr(ptx, name, noting(name, getattr(ptx, name)))
+    for case in CASES:
+        ours, _ = kernel_and_twin(*case)
+        with as_if_on():
+            text = jax.jit(ours).trace().lower(lowering_platforms=("cuda",)).as_text()
+        assert re.search("custom_call @mosaic_gpu", text)
+    assert not unused

@@ -1,0 +1,87 @@
+"""Array twins of the PTX helpers, so that the interpreter can run the real kernel bodies."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_MAX_BLOCKS, _WARPGROUPS = 32, 2
+
+
+def gather_rows(source, ids, target, evict_first=False):
+    target[...] = jnp.where(ids[:, None] >= 0, source[...][ids], 0)
+
+
+def cp_async_wait(pending=0):
+    """The twin's gather is done when it returns."""
+
+
+def mbarriers(count):
+    return plgpu.Barrier(num_barriers=count)
+
+
+def init_mbarriers(barriers):
+    """Pallas starts its own barriers."""
+
+
+def cp_async_arrive(barriers, number):
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barriers.at[number])
+
+
+def mbarrier_wait(barriers, number, phase):
+    plgpu.barrier_wait(barriers.at[number])
+
+
+def new_accumulator(rows, width):
+    """The interpreter has no atomic add, so each warpgroup gets sums of its own."""
+    return jnp.zeros((_MAX_BLOCKS, _WARPGROUPS, rows, width), jnp.float32)
+
+
+def atomic_add_rows(sums, ids, first_column, update):
+    owner = lax.axis_index("block"), lax.axis_index("warpgroup")
+    mine = sums.at[*owner, :, pl.ds(first_column, update.shape[1])]
+    mine[...] = mine[...].at[ids].add(update, mode="drop", wrap_negative_indices=False)
+
+
+def scatter_rows(target, ids, first_column, update):
+    mine = target.at[:, pl.ds(first_column, update.shape[1])]
+    mine[...] = mine[...].at[ids].set(update, mode="drop", wrap_negative_indices=False)
+
+
+def read_accumulator(sums, stored):
+    return sums.sum(axis=(0, 1))
+
+
+def bulk_store(source, target):
+    plgpu.copy_smem_to_gmem(source, target)
+
+
+def bulk_load(source, target, barriers, number):
+    target[...] = source[...]
+
+
+def histogram_add(bins, digits):
+    bins[...] = bins[...].at[jnp.minimum(digits, bins.shape[0] - 1)].add(1)
+
+
+def prefix_sum(warp_sums, run):
+    return jnp.cumsum(run), run.sum()
+
+
+def scatter(target, places, values):
+    values = lax.bitcast_convert_type(values, target.dtype)
+    target[...] = target[...].at[places].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def swap_pairs(matrix):
+    return matrix.reshape(-1, 2)[:, ::-1].reshape(matrix.shape)
+
+
+def widen(matrix):
+    return matrix.astype(jnp.float32)
+
+
+def keep_columns(matrix, start, stop):
+    column = jnp.arange(matrix.shape[1])
+    return jnp.where((start[:, None] <= column) & (column < stop[:, None]), matrix, 0)
