@@ -1,11 +1,13 @@
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("MPLBACKEND", "agg")
+gc.set_threshold(200_000, 20, 100)  # Tracing makes millions of objects, and caches keep them.
 
-import hypothesis
-import jax
-import pytest
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
 
 if jax.__version_info__ < (0, 11):  # This halves the time to compile. Later versions lack it.
     os.environ["XLA_FLAGS"] = (

@@ -126,7 +126,7 @@ def test_logits_far_from_zero(path):
     (query, kv, sinks), indices, cotangent, options = attention_case(path, 6, 3, 130)
     query[..., -1], kv[..., -1] = np.array([[-30], [30]] * 3), 16
     run = attention(jaxdsa, implementation=path.implementation, **options)
-    got = jax.jit(run)((query, kv, None), (indices,), cotangent)
+    got = jax.device_get(jax.jit(run)((query, kv, None), (indices,), cotangent))
     query[..., -1] = 0  # The same shift of every logit changes no weight.
     (want, _), _ = check_attention(path, (query, kv, sinks - 1e4), indices, cotangent, options)
     assert_close(got[0][0], want, path.tolerance)
