@@ -5,12 +5,14 @@ from jaxdsa._src.contracts.delta import DecayGate
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.ops.loss.api import indexer_loss
+from jaxdsa._src.ops.positions import positions_to_rows, rows_to_positions
 from jaxdsa._src.ops.remat import remat_policy
 from jaxdsa._src.ops.roll import mtp_roll
 from jaxdsa._src.ops.topk.api import indexer_topk
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
+from jaxdsa._src.parallel.cu_seqlens import segments_from_cu_seqlens
 from jaxdsa._src.parallel.layouts import from_layout, to_layout
-from jaxdsa._src.parallel.packing import pack_documents, segments_from_cu_seqlens
+from jaxdsa._src.parallel.packing import pack_documents
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
 from jaxdsa._src.sequence.rope import InverseRope
 
@@ -29,7 +31,9 @@ __all__ = [
     "indexer_topk",
     "mtp_roll",
     "pack_documents",
+    "positions_to_rows",
     "remat_policy",
+    "rows_to_positions",
     "segments_from_cu_seqlens",
     "sparse_mla",
     "to_layout",

@@ -21,3 +21,9 @@ def test_examples_run_and_give_finite_arrays(code, monkeypatch):
     arrays = [value for value in names.values() if isinstance(value, jax.Array)]
     assert arrays
     chex.assert_tree_all_finite(arrays)
+
+
+def test_no_example_builds_a_mesh_that_one_machine_confines():
+    """`jax.make_mesh` refuses the devices of several GPU machines."""
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb"), ROOT / "README.md"]
+    assert not [page.name for page in pages if "make_mesh(" in page.read_text("utf-8")]

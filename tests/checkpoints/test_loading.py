@@ -129,6 +129,24 @@ def test_v4_under_its_published_names_and_fields(tmp_path, case, ratio):
     chex.assert_trees_all_equal(by_name(got), by_name(want))
 
 
+@pytest.mark.parametrize(
+    ("case", "stored_as", "listed"),
+    [
+        ("v4_window", "mtp.0.attn.", {"layer_types": None, "compress_ratios": [0, 4, 0]}),
+        ("v4_window", "mtp.0.attn.", {"layer_types": ["heavily_compressed_attention"] * 2}),
+        ("glm_dsa", "model.layers.2.self_attn.", {"indexer_types": ["full", "shared"]}),
+    ],
+)
+def test_a_layer_that_predicts_a_further_token(tmp_path, case, stored_as, listed):
+    def edit(tensors):
+        return {x.replace("model.layers.0.self_attn.", stored_as): y for x, y in tensors.items()}
+
+    save(tmp_path, case, edit, num_hidden_layers=2, num_nextn_predict_layers=1, **listed)
+    got, want = load_layer(tmp_path, 2), load_layer(DATA / case)
+    assert got.config == want.config
+    chex.assert_trees_all_equal(by_name(got), by_name(want))
+
+
 def test_an_unknown_v4_layer_type(tmp_path):
     with pytest.raises(ValueError, match=r"layer_types must be one of.*'full_attention'"):
         load_layer(save(tmp_path, "v4_csa", layer_types=["full_attention"]))

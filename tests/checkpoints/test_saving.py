@@ -1,5 +1,7 @@
 import json
+import pathlib
 import shutil
+import signal
 
 import chex
 import jax
@@ -10,8 +12,8 @@ from safetensors.numpy import load_file
 
 from jaxdsa.nnx import load_layer, save_layer
 from tests.checkpoints.support import as_layer, save
-from tests.layers.support import by_name, small_delta, small_layer
-from tests.support import DATA
+from tests.layers.support import adapted, by_name, small_delta, small_layer
+from tests.support import DATA, assert_close
 
 
 def contents(folder):
@@ -58,6 +60,83 @@ def test_a_refused_or_failed_save_changes_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save_layer(layer, tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_adapters_are_merged(tmp_path):
+    layer, merged, _ = adapted(lambda: load_layer(DATA / "v4_csa"))
+    save_layer(layer, tmp_path, source=DATA / "v4_csa")
+    assert_close(by_name(load_layer(tmp_path)), by_name(merged), 1e-6)
+
+
+@pytest.mark.parametrize(("value", "stored"), [(np.nan, "float32"), (1e5, "float16")])
+def test_weights_that_are_not_finite_are_refused(tmp_path, value, stored):
+    save(tmp_path, "v4_csa", lambda tensors: {x: y.astype(stored) for x, y in tensors.items()})
+    layer = load_layer(tmp_path)
+    layer.sinks[0] = -np.inf  # No sink.
+    save_layer(layer, tmp_path)
+    before, layer.kv_proj.kernel[0, 0] = contents(tmp_path), value
+    with pytest.raises(ValueError, match=f"kv_proj.kernel holds NaN or is infinite in {stored}"):
+        save_layer(layer, tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("destination", [".", "../link", "../old/inside"])
+def test_destinations_and_modes(tmp_path, monkeypatch, destination):
+    old, empty = tmp_path / "old", tmp_path / "empty"
+    for folder in old, empty:
+        folder.mkdir()
+    (tmp_path / "link").symlink_to(empty)
+    modes = {"config.json": 0o640, "model-0.safetensors": 0o600, "model-1.safetensors": 0o660}
+    save(old)
+    for name, mode in modes.items():
+        (old / name).chmod(mode)
+    monkeypatch.chdir(empty)
+    layer = doubled(load_layer(old))
+    for source in old, None:
+        save_layer(layer, destination, source=source)
+        found = pathlib.Path(destination).iterdir()
+        assert {path.name: path.stat().st_mode & 0o777 for path in found} == modes
+    chex.assert_trees_all_equal(by_name(load_layer(destination)), by_name(layer))
+
+
+def test_an_interruption_between_shards_leaves_no_mixed_layer(tmp_path, monkeypatch):
+    folder, killed, replace = tmp_path / "model", tmp_path / "killed", pathlib.Path.replace
+    folder.mkdir()
+    layer = doubled(load_layer(save(folder)))
+
+    def interrupted(draft, target):
+        if "model-1" in draft.name and not killed.exists():
+            shutil.copytree(folder, killed)  # What SIGKILL would leave.
+            raise KeyboardInterrupt
+        return replace(draft, target)
+
+    monkeypatch.setattr(pathlib.Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save_layer(layer, folder)
+    chex.assert_trees_all_equal(by_name(load_layer(folder)), by_name(layer))
+    assert not (killed / "config.json").exists()  # So transformers refuses it too.
+    with pytest.raises(ValueError, match="was killed as it swapped its files"):
+        load_layer(killed)
+    save_layer(layer, killed)
+    assert contents(killed) == contents(folder)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_sigterm_leaves_no_hidden_copy(tmp_path, monkeypatch, in_place):
+    before, layer, copy = contents(save(tmp_path)), doubled(load_layer(tmp_path)), shutil.copyfile
+
+    def terminated(source, target):
+        copy(source, target)
+        assert callable(signal.getsignal(signal.SIGTERM))
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(shutil, "copyfile", terminated)
+    with pytest.raises(SystemExit, match="143"):
+        save_layer(layer, tmp_path) if in_place else save_layer(
+            layer, tmp_path / "new", source=tmp_path
+        )
+    assert contents(tmp_path) == before
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def fp8_checkpoint(folder, suffix, scale_type, block=(7, 5)):

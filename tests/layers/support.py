@@ -88,6 +88,30 @@ def small_delta(kind, *, changes=None, **options):
     return layer
 
 
+def projections_of(layer):
+    found = nnx.iter_graph(layer)
+    return {".".join(path): x for path, x in found if isinstance(x, nnx.Linear)}
+
+
+def adapted(new, first=0):
+    """A layer with LoRA on every projection, one with the merged kernels, and the factors."""
+    layer, merged, factors = new(), new(), {}
+    for number, (name, base) in enumerate(projections_of(layer).items(), start=first):
+        inputs, outputs = base.kernel.shape
+        a, b = factors[name] = normal(number, inputs, 3) / 4, normal(number, 3, outputs) / 4
+        given = {"a_initializer": lambda *_, a=a: a, "b_initializer": lambda *_, b=b: b}
+        given["rngs"] = nnx.Rngs(0)
+        if number % 2:
+            adapter = nnx.LoRA(inputs, 3, outputs, base_module=base, **given)
+        else:
+            given |= {"kernel_init": lambda *_, base=base: base.kernel[...], "dtype": base.dtype}
+            adapter = nnx.LoRALinear(inputs, outputs, lora_rank=3, use_bias=False, **given)
+        *owners, last = name.split(".")
+        setattr(functools.reduce(getattr, owners, layer), last, adapter)
+        projections_of(merged)[name].kernel[...] += a @ b
+    return layer, merged, factors
+
+
 def by_name(layer):
     return {
         ".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(nnx.state(layer))

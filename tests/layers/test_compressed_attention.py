@@ -145,6 +145,8 @@ def test_presets():
         sparse,
         heavy,
     ]
+    assert [config.v4_pro(layer).layer_type for layer in (43, 60)] == [heavy, sparse]
+    assert config.v4_flash(43).layer_type == config.v4_pro(61).layer_type == window
 
 
 @pytest.mark.parametrize(

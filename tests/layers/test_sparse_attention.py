@@ -154,11 +154,19 @@ def test_the_remat_policy_neither_selects_nor_attends_again(path):
     assert_close(by_name(kept(layers)), want, path.tolerance)
 
 
+def test_the_latent_norms_take_their_epsilon_from_the_config():
+    for changes, want in ({}, 1e-6), ({"latent_norm_eps": 1e-5}, 1e-5):
+        layer = small_layer(changes=changes)
+        norms = layer.q_a_layernorm, layer.kv_a_layernorm, layer.indexer.k_norm
+        assert [norm.epsilon for norm in norms] == [want, want, 1e-6]
+
+
 def test_presets():
     config = DeepSeekSparseAttentionConfig
     assert config.deepseek_v32().softmax_scale == pytest.approx(0.135234, abs=1e-6)
     assert config.glm_5().softmax_scale == 0.0625
     assert [layer for layer in range(12) if config.glm_5_2(layer).has_indexer] == [0, 1, 2, 6, 10]
+    assert config.glm_5_2(78).has_indexer
 
 
 @pytest.mark.parametrize(

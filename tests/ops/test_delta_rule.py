@@ -57,6 +57,23 @@ def test_strong_decay(path, kind, log_decay):
 
 
 @both_kinds
+@pytest.mark.parametrize("gate", ["softplus", "bounded"])
+def test_a_saturated_gate_has_a_gradient_of_zero(path, kind, gate):
+    case = delta_case(path, kind, segments([5, -2, 70]), (2, 4), (96, 48), gate)
+    saturated = case.inputs["log_decay"]
+    saturated.a_log[:2] = 89, 1000
+    saturated.raw[0, 9, 2], saturated.raw[0, 11, 2] = np.inf, -np.inf
+    d_gate = check_delta(path, case)[1]["log_decay"]
+    assert not any(x.any() for x in (d_gate.raw[:, :, :2], d_gate.a_log[:2], d_gate.dt_bias[:2]))
+
+
+def test_a_rate_beyond_float32_that_meets_a_tiny_softplus(path):
+    case = delta_case(path, "gdn", segments([77]), (2, 4), (96, 48), "softplus")
+    case.inputs["log_decay"].a_log[0], case.inputs["log_decay"].dt_bias[0] = 96, -100
+    assert check_delta(path, case)[1]["log_decay"].a_log[0] != 0
+
+
+@both_kinds
 @pytest.mark.parametrize("log_decay", [0, -0.01])
 def test_one_key_again_and_again(path, kind, log_decay):
     """Random keys would hide an unstable inverse."""

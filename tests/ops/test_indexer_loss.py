@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxdsa
 from jaxdsa import reference
+from jaxdsa._src.ops.loss.terms import Totals
 from tests.support import (
     KERNELS_FP16,
     Path,
@@ -138,3 +139,29 @@ def test_micro_batches_and_vmap(path, kind):
     for over_rows in jax.vmap, lambda f: functools.partial(jax.lax.map, f):
         got = jax.jit(over_rows(lambda row: run(*row)))(rows)
         assert_close(jax.tree.map(lambda x: x[:, 0], got), want, path.tolerance)
+
+
+@both_losses
+def test_a_shift_common_to_all_logits_changes_nothing(path, kind):
+    ids = segments([30])
+    indexer, teacher, cotangent = loss_case(path, ids)
+    indices = selected(kind, indexer, ids)
+
+    @jax.jit
+    def run(lse):
+        ours = loss(jaxdsa, lse=lse, implementation=path.implementation)
+        return ours(indexer, (*teacher, indices, ids), cotangent)
+
+    lse = np.tile(np.float32([0, 2, -1]), (1, 30, 1))
+    want = in_float64(loss(reference, lse=lse), indexer, (*teacher, indices, ids), cotangent)
+    for shift in 0, 1e4, 2**23:  # As with sinks that take nearly all the weight.
+        assert_close(run(lse + np.float32(shift)), want, path.tolerance)
+
+
+def test_totals_of_large_logs_merge_without_drift():
+    target, guess = (np.round(8 * normal(seed, 5, 40)) / 8 for seed in range(2))
+    want = Totals.of(target, guess).divergence
+    assert_close(Totals.of(target - 1e4, guess + 1e4).divergence, want, 1e-6)
+    halves = (Totals.of(target[:, x] - 1e4, guess[:, x] + 1e4) for x in np.s_[:9, 9:])
+    # The halves' own logs are now rounded to 2^-10.
+    assert_close(Totals.merge(*halves).divergence, want, 2**-10)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -16,14 +17,20 @@ def start(*options, **variables):
     )
 
 
-def finish(*processes, status=0):
+def finish(*processes, status=(0,)):
     try:
         outputs = [process.communicate(timeout=400) for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert all(process.returncode == status for process in processes), outputs
+    assert all(process.returncode in status for process in processes), outputs
     return outputs
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])
 
 
 def metrics(folder):

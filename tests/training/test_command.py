@@ -2,12 +2,14 @@
 
 import math
 import re
-import socket
 
+import jax
 import pytest
 
+from jaxdsa._src.base.device import Device
 from jaxdsa._src.commands.cli import main
-from tests.training.support import finish, metrics, start
+from jaxdsa._src.training.loop import _with_loss_scaling
+from tests.training.support import finish, free_port, metrics, start
 
 SHORT = ["--steps", "12", "--seq-len", "48", "--batch-size", "2", "--mtp-depth", "1"]
 
@@ -18,12 +20,6 @@ def figure(label, report):
 
 def losses(report):
     return [figure(label, report) for label in ("held-out loss", "depth 1")]
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +121,26 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
 def test_bad_options_get_one_line(options, message):
     with pytest.raises(SystemExit, match=f"^jaxdsa: .*{message}.*$"):
         main(["train", *options])
+
+
+@pytest.mark.slow
+def test_float16_reaches_the_losses_of_float32(alone):
+    ((report, _),) = finish(start(*SHORT, "--dtype", "float16"))
+    assert "implementation: xla, float16" in report
+    assert losses(report) == pytest.approx(alone, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**8])
+def test_loss_scaling_keeps_small_gradients_and_backs_off_from_large_ones(size):
+    def objective(x):
+        return x.astype("float16").astype("float32") * size
+
+    assert _with_loss_scaling(jax.vjp(objective, 1.0)[1]) == (size,)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "want"),
+    [("cpu", None, False), ("gpu", "7.5", False), ("gpu", "8.0", True), ("gpu", "10.0", True)],
+)
+def test_bfloat16_is_the_default_only_where_the_device_has_it(platform, capability, want):
+    assert Device(platform, "any", capability, None).has_bfloat16 == want

@@ -98,9 +98,10 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
     """In a process of its own, as the other reads outlive the one that fails."""
     (folder / "checkpoints/5" / name).write_text(text)
     before = contents(folder)
-    ((_, errors),) = finish(start(TEXT, "--out", folder), status=1)
+    ((_, errors),) = finish(start(TEXT, "--out", folder), status=(1,))
     assert "Traceback" not in errors
-    assert re.match("jaxdsa: .*checkpoints/5 cannot be read", errors.splitlines()[-1])
+    assert re.fullmatch("jaxdsa: .*checkpoints/5 cannot be read.{,300}\n", errors)
+    assert "bound method" not in errors
     assert contents(folder) == before
 
 

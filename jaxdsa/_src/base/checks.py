@@ -81,7 +81,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 @contextlib.contextmanager
 def checking_mode() -> Iterator[None]:
-    """A block in which traced segment ids and offsets are checked too, as the program runs.
+    """A block in which traced segment ids, offsets and indices are checked too, as it runs.
 
     Leaving it waits for the devices, and raises `ValueError` for the first bad value. Jitted
     functions compile again inside it, and call the host at each check.

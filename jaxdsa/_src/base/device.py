@@ -1,5 +1,6 @@
 """The device that the function being traced will run on."""
 
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,11 @@ class Device(NamedTuple):
     @property
     def is_gpu(self) -> bool:
         return self.platform in ("gpu", "cuda", "rocm")
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """In its matrix units. NVIDIA's GPUs do from compute capability 8.0."""
+        return self.platform != "cpu" and not re.match(r"[1-7]\.", self.compute_capability or "")
 
 
 def target_device() -> Device:

@@ -3,10 +3,9 @@
 import dataclasses
 import os
 import pathlib
-import shutil
-import tempfile
 import warnings
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,14 +13,17 @@ import numpy as np
 from flax import nnx
 
 from jaxdsa._src.base.checks import check_integer
-from jaxdsa._src.checkpoints import fp8
-from jaxdsa._src.checkpoints.configs import layer_config, text_config
-from jaxdsa._src.checkpoints.files import Checkpoint, Entry, replace_tensors
+from jaxdsa._src.checkpoints import fp8, writing
+from jaxdsa._src.checkpoints.configs import layer_config, mtp_number, text_config
+from jaxdsa._src.checkpoints.files import Checkpoint, Entry
 from jaxdsa._src.checkpoints.names import Stored, prefixes, stored_tensors
 from jaxdsa._src.layers.base import parameters_by_name
 from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
+from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
+
+_NOT_IN_CONFIG_JSON = "index_fp8", "latent_norm_eps"
 
 
 def load_layer(
@@ -32,6 +34,7 @@ def load_layer(
     param_dtype: Any = jnp.float32,
     cp: ContextParallel | None = None,
     implementation: Implementation | None = None,
+    revision: str | None = None,
 ) -> AnyLayer:
     """Builds one attention layer of a published model, reading only that layer's tensors.
 
@@ -41,13 +44,14 @@ def load_layer(
     Args:
       folder: Holds `config.json` and safetensors, with floats or with FP8 and block scales. If
         `huggingface_hub` is installed, also a model's name; only the layer's shards are fetched.
-      layer: Its number, from 0.
+      layer: Its number, from 0. Layers that predict further tokens follow the model's own.
       dtype: Of the computation, as in the layer.
       param_dtype: The stored weights are cast to this.
       cp: As in the layer.
       implementation: As in the layer.
+      revision: For a model on the hub: a branch, a tag or a commit.
     """
-    source = _StoredLayer.of(Checkpoint.in_folder_or_on_hub(folder), layer)
+    source = _StoredLayer.of(Checkpoint.in_folder_or_on_hub(folder, revision), layer)
     options = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
     module = nnx.eval_shape(lambda: new_layer(source.config, rngs=nnx.Rngs(0), cp=cp, **options))
     variables = parameters_by_name(module)
@@ -71,31 +75,25 @@ def save_layer(
     """Writes a layer's weights into a checkpoint, under the names and in the types found there.
 
     Args:
-      module: A layer with the config that `load_layer` finds in the checkpoint.
+      module: A layer with the config that `load_layer` finds in the checkpoint. LoRA adapters
+        are merged into the weights that are written.
       folder: The checkpoint to change, or with `source` a new folder.
       layer: Its number, from 0.
       source: A checkpoint's folder, which is copied to `folder` and stays as it is.
     """
     folder = pathlib.Path(folder).expanduser()
+    writing.check_destination(folder, is_new=source is not None)
     if source is None:
-        if not folder.exists():
-            raise ValueError(f"There is no {folder}. Pass source=, the checkpoint to start from.")
-        return replace_tensors(_new_tensors(module, folder, layer))
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty. To change the checkpoint in it, drop source=.")
-    source = pathlib.Path(source).expanduser()
-    tensors = _new_tensors(module, source, layer)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        copy, hidden = pathlib.Path(scratch, "copy"), shutil.ignore_patterns(".*")
-        shutil.copytree(source, copy, ignore=hidden, copy_function=shutil.copyfile)
-        replace_tensors({at._replace(file=copy / at.file.name): x for at, x in tensors.items()})
-        copy.replace(folder)
+        writing.finish_save(folder)
+        writing.replace_tensors(folder, _new_tensors(module, folder, layer))
+    else:
+        source = pathlib.Path(source).expanduser()
+        writing.copy_with_tensors(source, folder, _new_tensors(module, source, layer))
 
 
 class _StoredLayer(NamedTuple):
     checkpoint: Checkpoint
-    number: int
+    prefixes: tuple[str, ...]
     model_type: str
     config: Config
     block: fp8.Block | None
@@ -107,11 +105,12 @@ class _StoredLayer(NamedTuple):
         with checkpoint.blaming("config.json"):
             text = text_config(whole)
             block = fp8.block_size((text | whole).get("quantization_config"))
-            return cls(checkpoint, number, text["model_type"], layer_config(text, number), block)
+            starts = tuple(prefixes(number, mtp_number(text, number)))
+            return cls(checkpoint, starts, text["model_type"], layer_config(text, number), block)
 
     def tensors(self, ours: Mapping[str, Any]) -> list[tuple[Stored, Entry, Entry | None]]:
         """Each tensor, where its values are, and where its scales are. All is checked first."""
-        starts, shards = tuple(prefixes(self.number)), self.checkpoint.shards
+        starts, shards = self.prefixes, self.checkpoint.shards
         present = {name for name in shards if name.startswith(starts)}
         tensors, used = [], set()
         for stored in stored_tensors(self.model_type, self.config, ours):
@@ -155,17 +154,40 @@ def _new_tensors(module: AnyLayer, folder: pathlib.Path, layer: int) -> dict[Ent
         raise ValueError(f"module must be a layer of jaxdsa.nnx, got {type(module).__name__}.")
     target = _StoredLayer.of(Checkpoint.in_folder(folder), layer)
     _check_same_config(module.config, target.config, f"layer {layer} of {folder}")
-    ours = {name: variable[...] for name, variable in parameters_by_name(module).items()}
+    ours = _weights_of(module)
     tensors = {}
     for stored, values, scales in target.tensors(ours):
-        tensors[values] = stored.join(ours)
+        tensor = stored.join(ours)
+        _check_finite(tensor, stored, values.dtype if scales is None else np.float32)
         if scales is not None:
-            quantized = fp8.quantize(tensors[values], scales.read(), target.block or ())
-            tensors[values], tensors[scales] = quantized
+            tensor, tensors[scales] = fp8.quantize(tensor, scales.read(), target.block or ())
+        tensors[values] = tensor.astype(values.dtype)
     if any(entry.dtype.itemsize == 1 for entry in tensors):
         message = f"{folder} stores FP8, whose rounding loses changes below about 6% of a weight."
         warnings.warn(message, stacklevel=3)
     return tensors
+
+
+def _weights_of(module: AnyLayer) -> dict[str, Any]:
+    """Under the names that a layer without adapters has."""
+    plain = nnx.eval_shape(lambda: new_layer(module.config, rngs=nnx.Rngs(0)))
+    weights = {}
+    for name in parameters_by_name(plain):
+        owner = name.rpartition(".")[0]
+        if owner and isinstance(attrgetter(owner)(plain), nnx.Linear):
+            weights[name] = merged_kernel(owner, attrgetter(owner)(module))
+        else:
+            weights[name] = attrgetter(name)(module)[...]
+    return weights
+
+
+def _check_finite(tensor: np.ndarray, stored: Stored, dtype: Any) -> None:
+    with np.errstate(over="ignore"):
+        rounded = tensor.astype(dtype)
+    no_sink = (rounded == -np.inf) & (stored.parameters == ["sinks"])
+    if not (np.isfinite(rounded) | no_sink).all():
+        names, kind = " or ".join(stored.parameters), np.dtype(dtype)
+        raise ValueError(f"{names} holds NaN or is infinite in {kind}, so nothing was saved.")
 
 
 def _check_same_config(ours: Config, theirs: Config, place: str) -> None:
@@ -173,5 +195,5 @@ def _check_same_config(ours: Config, theirs: Config, place: str) -> None:
         raise ValueError(f"The layer has a {type(ours).__name__}, but {place} has {theirs}.")
     for field in dataclasses.fields(ours):
         given, stored = (getattr(config, field.name) for config in (ours, theirs))
-        if given != stored and field.name != "index_fp8":  # That one is not in config.json.
+        if given != stored and field.name not in _NOT_IN_CONFIG_JSON:
             raise ValueError(f"The layer has {field.name} = {given}, but {place} has {stored}.")

@@ -9,6 +9,7 @@ from jaxdsa._src.layers.compressed_config import (
     HEAVY,
     PUBLISHED_RATIOS,
     SPARSE,
+    WINDOW,
     CompressedSparseAttentionConfig,
 )
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
@@ -33,7 +34,6 @@ def text_config(whole: dict[str, Any]) -> dict[str, Any]:
 
 def layer_config(model: dict[str, Any], layer: int) -> Config:
     """Refuses settings that the layer would not reproduce. A missing field raises `KeyError`."""
-    # The layers that predict further tokens follow the model's own.
     count = model.get("num_hidden_layers", layer + 1) + (model.get("num_nextn_predict_layers") or 0)
     if layer >= count:
         raise ValueError(f"The model has {count} layers, so no layer {layer}.")
@@ -55,6 +55,12 @@ def layer_config(model: dict[str, Any], layer: int) -> Config:
         ),
         has_indexer=_has_indexer(model, layer),
     )
+
+
+def mtp_number(model: dict[str, Any], layer: int) -> int | None:
+    """The layers that predict further tokens follow the model's own, and also count from 0."""
+    number = layer - model.get("num_hidden_layers", layer + 1)
+    return number if number >= 0 else None
 
 
 def _delta_config(model: dict[str, Any], layer: int) -> Config:
@@ -92,7 +98,10 @@ def _delta_config(model: dict[str, Any], layer: int) -> Config:
 
 
 def _compressed_config(model: dict[str, Any], layer: int, rope: dict[str, Any]) -> Config:
-    if model.get("layer_types"):
+    listed = model.get("layer_types") or model.get("compress_ratios") or ()
+    if mtp_number(model, layer) is not None and layer >= len(listed):
+        kind = WINDOW  # transformers saves no entry for these.
+    elif model.get("layer_types"):
         kind = _entry("layer_types", model["layer_types"], layer, PUBLISHED_RATIOS)
     else:
         kinds = {ratio: kind for kind, ratio in PUBLISHED_RATIOS.items()}
@@ -156,7 +165,10 @@ def _yarn(rope: dict[str, Any]) -> Yarn | None:
 
 
 def _has_indexer(model: dict[str, Any], layer: int) -> bool:
-    if pattern := model.get("indexer_types") or model.get("index_topk_pattern"):
+    pattern = model.get("indexer_types") or model.get("index_topk_pattern") or ()
+    if mtp_number(model, layer) is not None and layer >= len(pattern):
+        return True
+    if pattern:
         choices = "full", "F", "shared", "S"
         return _entry("the indexer pattern", pattern, layer, choices) in choices[:2]
     frequency = check_integer("index_topk_freq", model.get("index_topk_freq") or 1)

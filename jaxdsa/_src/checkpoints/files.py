@@ -1,4 +1,4 @@
-"""A checkpoint's files: finding them, and reading and replacing single tensors."""
+"""A checkpoint's files: finding them, and reading single tensors."""
 
 import collections
 import contextlib
@@ -8,7 +8,6 @@ import math
 import os
 import pathlib
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -40,6 +39,15 @@ class Entry(NamedTuple):
         return values.reshape(self.shape)
 
 
+def draft_of(file: pathlib.Path) -> pathlib.Path:
+    return file.with_name(f".{file.name}.new")
+
+
+def is_unfinished(folder: pathlib.Path) -> bool:
+    """While a save swaps several shards, the config has a draft's name, so that nothing loads."""
+    return os.path.lexists(draft_of(folder / "config.json"))
+
+
 class Checkpoint:
     """Opens, and from the hub downloads, only the files that are asked for."""
 
@@ -49,16 +57,25 @@ class Checkpoint:
 
     @classmethod
     def in_folder(cls, folder: pathlib.Path) -> "Checkpoint":
+        if is_unfinished(folder):
+            raise ValueError(
+                f"A save to {folder} was killed as it swapped its files. To finish it, rename "
+                "each .NAME.new there to NAME, or save any layer there again."
+            )
         if not (folder / "config.json").is_file():
             raise ValueError(f"{folder} is not a folder with a config.json.")
         return cls(str(folder), folder.joinpath)
 
     @classmethod
-    def in_folder_or_on_hub(cls, source: str | os.PathLike[str]) -> "Checkpoint":
+    def in_folder_or_on_hub(
+        cls, source: str | os.PathLike[str], revision: str | None
+    ) -> "Checkpoint":
         named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
         if not named or os.path.exists(source):
+            if revision is not None:
+                raise ValueError(f"revision is for a model on the hub, and {source} is a folder.")
             return cls.in_folder(pathlib.Path(source).expanduser())
-        return cls(str(source), _downloader(str(source)))
+        return cls(str(source), _downloader(str(source), revision))
 
     def read_json(self, name: str) -> dict[str, Any]:
         with self.blaming(name):
@@ -112,25 +129,6 @@ class Checkpoint:
         return name, Entry(path, described["start"], tuple(described["shape"]), dtype)
 
 
-def replace_tensors(values: Mapping[Entry, np.ndarray]) -> None:
-    """Changes copies of the shards, then renames them: links and an interrupted run do no harm."""
-    copies = {entry.file: entry.file.with_name(f".{entry.file.name}.new") for entry in values}
-    try:
-        for file, copy in copies.items():
-            shutil.copyfile(file, copy)
-        for entry, value in values.items():
-            with copies[entry.file].open("r+b") as stream:
-                stream.seek(entry.offset)
-                stream.write(value.astype(entry.dtype).tobytes())
-                stream.flush()
-                os.fsync(stream.fileno())
-        for file, copy in copies.items():
-            copy.replace(file)
-    finally:
-        for copy in copies.values():
-            copy.unlink(missing_ok=True)
-
-
 def _shard_name(name: str) -> str:
     if not re.fullmatch(r"[^/\\:]+\.safetensors", name):
         raise ValueError(f"A shard must be a *.safetensors file in the same folder, got {name!r}.")
@@ -151,24 +149,44 @@ def _read_header(path: pathlib.Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def _downloader(model: str) -> Callable[[str], pathlib.Path]:
+def _downloader(model: str, revision: str | None) -> Callable[[str], pathlib.Path]:
     try:
-        import huggingface_hub as hub
+        from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise ValueError(
             f"There is no folder {model}. To download a model by name, install huggingface_hub."
         ) from None
+    failures = OSError, errors.EntryNotFoundError
     try:
-        snapshot = pathlib.Path(hub.hf_hub_download(model, "config.json")).parent
-    except (OSError, hub.errors.EntryNotFoundError) as error:
+        snapshot = pathlib.Path(hf_hub_download(model, "config.json", revision=revision)).parent
+    except failures as error:
         raise ValueError(
-            f"There is no folder {model}, and the hub did not give it: {error}"
+            f"There is no folder {model}, and the hub did not give it: {_cause_of(error)}"
         ) from error
 
     def find(name: str) -> pathlib.Path:
-        # A snapshot is named after its commit, so all files come from the same one.
-        with contextlib.suppress(hub.errors.EntryNotFoundError):
-            hub.hf_hub_download(model, name, revision=snapshot.name)
+        try:
+            # A snapshot is named after its commit, so all files come from the same one.
+            hf_hub_download(model, name, revision=snapshot.name)
+        except failures as error:
+            # The hub raises the local kind, a subclass, whenever it could not ask.
+            absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
+                error, errors.LocalEntryNotFoundError
+            )
+            if not absent and not (name == _SINGLE and find(_INDEX).exists()):
+                message = f"The hub did not give {model}/{name}: {_cause_of(error)}"
+                raise ValueError(message) from error
         return snapshot / name
 
     return find
+
+
+def _cause_of(error: BaseException) -> str:
+    """On one line. The hub words a refusal or an outage as a file that it cannot find."""
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return "it is not in the cache, and offline mode is on (HF_HUB_OFFLINE)."
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    return " ".join(f"{type(error).__name__}: {error}".split())

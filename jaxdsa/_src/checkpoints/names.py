@@ -54,10 +54,12 @@ class Stored(NamedTuple):
         }
 
 
-def prefixes(layer: int) -> list[str]:
+def prefixes(layer: int, mtp_number: int | None) -> list[str]:
+    blocks = [f"layers.{layer}"] + ([] if mtp_number is None else [f"mtp.{mtp_number}"])
     return [
-        f"{model}layers.{layer}.{module}."
+        f"{model}{block}.{module}."
         for model in ("model.", "model.language_model.", "language_model.", "")
+        for block in blocks
         for module in ("self_attn", "linear_attn", "attn")
     ]
 

@@ -6,11 +6,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import get_args
 
+import jax
+
 from jaxdsa._src.commands.doctor import run_doctor
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ExchangeName
 from jaxdsa._src.parallel.layouts import LayoutName
 from jaxdsa._src.training.presets import PRESETS
+from jaxdsa._src.training.signals import Stopped
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,6 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run_training(options)
     except (ValueError, FloatingPointError, OSError) as error:
         sys.exit(f"jaxdsa: {error}")
+    except Stopped as stopped:
+        if jax.process_index() == 0:
+            print(f"jaxdsa: {stopped}", file=sys.stderr)
+        sys.exit(stopped.status)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -75,6 +82,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=get_args(Implementation),
         help="default: the kernels where they run",
     )
+    train.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of the computation; default: bfloat16 on an accelerator that has it, else float32",
+    )
 
     saving = train.add_argument_group("saving")
     saving.add_argument(
@@ -83,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for checkpoints and metrics; if it holds a run, that run is resumed",
     )
-    number(saving, "--save-every", 1, None, "steps between checkpoints; default: 200")
+    number(saving, "--save-every", 1, None, "steps between checkpoints; default: as saved, or 200")
 
     mesh = train.add_argument_group("several devices")
     number(mesh, "--cp", 1, 1, "devices that share each row; on a CPU they are simulated")

@@ -16,7 +16,7 @@ from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence,
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Selection, only_visible
 
 Stage = Literal["sparse", "warmup", "frozen", "dense"]
 
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         given: jax.Array | None,
     ) -> tuple[jax.Array | None, Selection]:
         """The indices, and what the attention reads in this stage."""
-        indices = given
+        indices = None if given is None else only_visible(given, *visible.ranges[0])
         if indexer is not None and self.topk is not None:
             indices = select_rows(shards, *indexer, visible.ranges[0], options=self.topk)
         return indices, visible if self.stage in ("warmup", "dense") else Selection(indices)
@@ -107,7 +107,8 @@ class AttentionLayer(Layer):
           x: [B, T, hidden].
           segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
           positions: [B, T], for the rotation alone. By default they restart with each document.
-          indices: [B, T, K]. Used as they are, in place of the layer's own selection. The two dense
+          indices: [B, T, K]. Rows, in place of the layer's own selection. One outside the query's
+            document or after the query is ignored, and `checking_mode` reports it. The two dense
             stages still attend to every key.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxdsa._src.base.checks import Shapes, check_choice
 from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.layers.projections import check_split, split_of
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
@@ -52,8 +53,8 @@ class Parts:
     def rms_norm(self, width: int) -> nnx.RMSNorm:
         return nnx.RMSNorm(width, epsilon=self.epsilon, **self._common())
 
-    def layer_norm(self, width: int) -> nnx.LayerNorm:
-        return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, **self._common())
+    def layer_norm(self, width: int, epsilon: float) -> nnx.LayerNorm:
+        return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, **self._common())
 
     def zeros(self, *shape: int) -> nnx.Param:
         return nnx.Param(jnp.zeros(shape, self.param_dtype))
@@ -106,17 +107,18 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, AttentionAux]:
         """`plan_for(dtype)` runs outside the cached trace, since it depends on the device."""
         named, structure = jax.tree.flatten_with_path(self)
-        owners = [jax.tree_util.keystr(path[:1], simple=True) for path, _ in named]
+        paths = [_names_along(path) for path, _ in named]
         parameters = [
-            value if self._learns(owner) else lax.stop_gradient(value)
-            for owner, (_, value) in zip(owners, named, strict=True)
+            value if self._learns(path[0]) else lax.stop_gradient(value)
+            for path, (_, value) in zip(paths, named, strict=True)
         ]
+        splits = [split_of(path, self._SPLIT_BY_HEAD.get(path[0], "")) for path in paths]
         dtype = self.dtype or jnp.result_type(x, *parameters)
         return run_sharded(
             _run_layer,
             self.cp,
             (x.astype(dtype), checked_segment_ids(segment_ids, x), per_token, parameters),
-            ("B T",) * 3 + ([self._SPLIT_BY_HEAD.get(owner, "") for owner in owners],),
+            ("B T",) * 3 + (splits,),
             "B T",
             document_offsets,
             structure=structure,
@@ -144,16 +146,14 @@ class Layer(nnx.Module):
         return count // parts
 
 
-def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """[B, T, group, in] and [in, group, out] give [B, T, group, out]."""
-    # With the batch as an axis of its own, XLA transposes the result instead of laying it out.
-    folded = jnp.einsum("ngi,igo->ngo", lax.collapse(x, 0, 2), kernel)
-    return folded.reshape(*x.shape[:3], -1)
-
-
 def parameters_by_name(layer: Layer, separator: str = ".") -> dict[str, nnx.Param]:
     found = nnx.iter_graph(layer)
     return {separator.join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}
+
+
+def _names_along(path: tuple[Any, ...]) -> list[str]:
+    """Without the last step, which leads from a variable to its array."""
+    return [jax.tree_util.keystr((step,), simple=True) for step in path[:-1] or path]
 
 
 def _run_layer(
@@ -163,5 +163,8 @@ def _run_layer(
     # Marked before any cast, so that ranks sum their gradients in the parameters' own type.
     parameters = [varying_like(parameter, x, shards.rank) for parameter in parameters]
     layer, x = jax.tree.unflatten(structure, parameters), jnp.where(segment_ids[..., None], x, 0)
+    if shards.head_axes:
+        for name in parameters_by_name(layer):
+            check_split(name.split("."), layer._SPLIT_BY_HEAD.get(name.split(".")[0], ""))
     y, aux = layer._on_one_rank(shards, x, segment_ids, per_token, plan)
     return lax.psum(y, shards.head_axes), aux

@@ -12,7 +12,7 @@ from jax import lax
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts, project_groups
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -20,6 +20,7 @@ from jaxdsa._src.layers.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
+from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss.core import Teacher
@@ -91,13 +92,13 @@ class CompressedSparseAttention(AttentionLayer):
 
     def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
         config, x, aux = self.config, tokens.x, AttentionAux()
-        o_a = self.o_a_proj.kernel[...].astype(x.dtype)
+        o_a = merged_kernel("o_a_proj", self.o_a_proj).astype(x.dtype)
         o_groups = self._own_share(
             shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1]
         )
         angles = varying_like(rope_angles(tokens.positions, frequencies_of(config)), x)
-        query_latent = self.q_a_norm(self.q_a_proj(x))
-        query = self.q_b_proj(query_latent).reshape(*x.shape[:2], -1, config.head_dim)
+        query_latent = self.q_a_norm(project(self.q_a_proj, x))
+        query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, config.head_dim)
         query = _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles)))
         window = self._window(shards, tokens, angles)
         run = functools.partial(
@@ -117,10 +118,9 @@ class CompressedSparseAttention(AttentionLayer):
             attended = Selection(ranges=(visible,), longest_ranges=(groups.shards.layout.length,))
             if self._uses_indexer:
                 indexer = self.indexer(x, query_latent, angles, pooling)
-                given = tokens.indices
-                if given is not None:
-                    given = jnp.where(given < groups.count[:, None, None], given, -1)
-                indices, attended = plan.choose_keys(groups.shards, indexer, attended, given)
+                indices, attended = plan.choose_keys(
+                    groups.shards, indexer, attended, tokens.indices
+                )
             out, lse = run(groups.shards, query, rows, attended, local=window)
             if indexer is not None:
                 teacher = Teacher(query, rows, lse)
@@ -130,12 +130,14 @@ class CompressedSparseAttention(AttentionLayer):
 
         if not self.save_one_output:
             out = rotate_last(out, -angles)
-        return self.o_b_proj(_project_groups(out, o_a.reshape(len(o_a), o_groups, -1))), aux
+        return project(
+            self.o_b_proj, _project_groups(out, o_a.reshape(len(o_a), o_groups, -1))
+        ), aux
 
     def _window(self, shards: Shards, tokens: Tokens, angles: jax.Array) -> Keys:
         size = min(self.config.sliding_window, shards.layout.length)
         halo = Halo(shards, size - 1)
-        kv = halo.extend(rotate_last(self.kv_norm(self.kv_proj(tokens.x)), angles))
+        kv = halo.extend(rotate_last(self.kv_norm(project(self.kv_proj, tokens.x)), angles))
         first, last = shards.visible_rows(tokens.segment_ids)
         stop = jnp.broadcast_to(halo.places() + 1, last.shape)
         start = stop - jnp.minimum(last - first, size)

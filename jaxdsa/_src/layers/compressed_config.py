@@ -84,11 +84,12 @@ class CompressedSparseAttentionConfig:
 
     @classmethod
     def v4_flash(cls, layer: int) -> Self:
-        """Layers 0 and 1 have only a window; then sparse and heavily compressed ones take turns."""
+        """Layers 0 and 1 have only a window; then sparse and heavily compressed ones take turns.
+
+        Layer 43 predicts a further token, and has only a window.
+        """
         return cls(
-            layer_type=WINDOW
-            if check_integer("layer", layer, minimum=0) < 2
-            else (SPARSE, HEAVY)[layer % 2],
+            layer_type=_published_type(layer, first_two=WINDOW, count=43),
             hidden_size=4096,
             num_attention_heads=64,
             q_lora_rank=1024,
@@ -97,17 +98,22 @@ class CompressedSparseAttentionConfig:
 
     @classmethod
     def v4_pro(cls, layer: int) -> Self:
-        """As `v4_flash`, but layers 0 and 1 are heavily compressed."""
-        flash = cls.v4_flash(layer)
+        """As `v4_flash`, but layers 0 and 1 are heavily compressed, and 61 predicts further."""
         return dataclasses.replace(
-            flash,
-            layer_type=HEAVY if layer < 2 else flash.layer_type,
+            cls.v4_flash(layer),
+            layer_type=_published_type(layer, first_two=HEAVY, count=61),
             hidden_size=7168,
             num_attention_heads=128,
             q_lora_rank=1536,
             o_groups=16,
             index_topk=1024,
         )
+
+
+def _published_type(layer: int, *, first_two: LayerType, count: int) -> LayerType:
+    if check_integer("layer", layer, minimum=0) >= count:
+        return WINDOW
+    return first_two if layer < 2 else (SPARSE, HEAVY)[layer % 2]
 
 
 def ratio_of(config: CompressedSparseAttentionConfig) -> int:

@@ -18,6 +18,7 @@ from jaxdsa._src.layers.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.indexer import scaled_weights
+from jaxdsa._src.layers.projections import project
 from jaxdsa._src.ops.loss.core import Indexer
 from jaxdsa._src.parallel.groups import Groups
 from jaxdsa._src.parallel.halo import Halo
@@ -68,7 +69,7 @@ class Compressor(nnx.Module):
         self.kv_norm = parts.rms_norm(width)
 
     def __call__(self, x: jax.Array, pooling: Pooling) -> jax.Array:
-        values, gates = pooling.halo.extend((self.kv_proj(x), self.gate_proj(x)))
+        values, gates = pooling.halo.extend((project(self.kv_proj, x), project(self.gate_proj, x)))
         pooled = _pool(values, gates, self.position_bias[...], pooling.places, pooling.inside)
         rows = rotate_last(self.kv_norm(pooled).astype(x.dtype), pooling.angles)
         return jnp.where(pooling.used[..., None], rows, 0)
@@ -106,6 +107,6 @@ class CompressedIndexer(nnx.Module):
         self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, pooling: Pooling
     ) -> Indexer:
         x, query_latent = lax.stop_gradient((x, query_latent))
-        query = self.q_b_proj(query_latent).reshape(*x.shape[:2], -1, self.dim)
-        weights = scaled_weights(self.weights_proj(x), self.dim)
+        query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, self.dim)
+        weights = scaled_weights(project(self.weights_proj, x), self.dim)
         return Indexer(rotate_last(query, angles), self.compressor(x, pooling), weights)

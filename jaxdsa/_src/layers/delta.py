@@ -15,6 +15,7 @@ from jaxdsa._src.contracts.delta import DeltaBackend, DeltaOptions
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
 from jaxdsa._src.layers.convolution import ShortConvolution
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.projections import project
 from jaxdsa._src.ops.delta.core import delta_backend, recur
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
@@ -112,7 +113,7 @@ class DeltaLayer(Layer):
     def _on_one_rank(
         self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: None, plan: Any
     ) -> tuple[jax.Array, AttentionAux]:
-        sizes, held = self._sizes, self.k_proj.kernel.shape[1]
+        sizes, held = self._sizes, jax.eval_shape(lambda x: self.k_proj(x), x).shape[-1]
         key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
         heads = key_heads * sizes.heads // sizes.key_heads
         # The input is the narrowest array, so it changes layout and lends its halo.
@@ -120,15 +121,15 @@ class DeltaLayer(Layer):
         x, segment_ids = there(x), there(segment_ids)
         extended, extended_ids = Halo(shards, sizes.taps - 1).extend_pieces((x, segment_ids))
         query, key, value = (
-            convolve(project(extended), extended_ids).reshape(*x.shape[:2], count, -1)
-            for project, convolve, count in (
+            convolve(project(projection, extended), extended_ids).reshape(*x.shape[:2], count, -1)
+            for projection, convolve, count in (
                 (self.q_proj, self.q_conv1d, key_heads),
                 (self.k_proj, self.k_conv1d, key_heads),
                 (self.v_proj, self.v_conv1d, heads),
             )
         )
         decay, output_gate = self._gates(x, heads)
-        beta = jax.nn.sigmoid(self.b_proj(x).astype(wide_type(x.dtype)))
+        beta = jax.nn.sigmoid(project(self.b_proj, x).astype(wide_type(x.dtype)))
         out, _ = recur(
             shards,
             (query, key, value, decay, beta),
@@ -139,7 +140,7 @@ class DeltaLayer(Layer):
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
         )
         gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)
-        return back(self.o_proj(gated)), AttentionAux()
+        return back(project(self.o_proj, gated)), AttentionAux()
 
 
 class GatedDeltaNet(DeltaLayer):
@@ -179,7 +180,7 @@ class GatedDeltaNet(DeltaLayer):
         self.z_proj = parts.linear("z_proj", hidden, sizes.heads * sizes.value_dim)
 
     def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        return self.a_proj(x), self.z_proj(x)
+        return project(self.a_proj, x), project(self.z_proj, x)
 
 
 class KimiDeltaAttention(DeltaLayer):
@@ -207,8 +208,8 @@ class KimiDeltaAttention(DeltaLayer):
         self.g_b_proj = parts.linear("g_b_proj", dim, heads * dim)
 
     def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        decay = self.f_b_proj(self.f_a_proj(x)).reshape(*x.shape[:2], heads, -1)
-        return decay, self.g_b_proj(self.g_a_proj(x))
+        decay = project(self.f_b_proj, project(self.f_a_proj, x)).reshape(*x.shape[:2], heads, -1)
+        return decay, project(self.g_b_proj, project(self.g_a_proj, x))
 
 
 def _initial_gate(sizes: _Sizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:

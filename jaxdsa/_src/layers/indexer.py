@@ -7,6 +7,7 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.layers.base import Parts
+from jaxdsa._src.layers.projections import project
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.loss.core import Indexer
 from jaxdsa._src.sequence.rope import rotate
@@ -18,7 +19,7 @@ class LightningIndexer(nnx.Module):
         heads, dim = config.index_n_heads, config.index_head_dim
         self.wq_b = parts.linear("indexer.wq_b", config.q_lora_rank, heads * dim)
         self.wk = parts.linear("indexer.wk", config.hidden_size, dim)
-        self.k_norm = parts.layer_norm(dim)
+        self.k_norm = parts.layer_norm(dim, epsilon=1e-6)
         self.weights_proj = parts.linear("indexer.weights_proj", config.hidden_size, heads)
 
     def __call__(self, x: jax.Array, query_latent: jax.Array, angles: jax.Array) -> Indexer:
@@ -32,9 +33,9 @@ class LightningIndexer(nnx.Module):
             return jnp.concatenate([rotary, plain], axis=-1)
 
         return Indexer(
-            turned(self.wq_b(query_latent).reshape(*x.shape[:2], heads, dim)),
-            turned(self.k_norm(self.wk(x))),
-            scaled_weights(self.weights_proj(x), dim),
+            turned(project(self.wq_b, query_latent).reshape(*x.shape[:2], heads, dim)),
+            turned(self.k_norm(project(self.wk, x))),
+            scaled_weights(project(self.weights_proj, x), dim),
         )
 
 

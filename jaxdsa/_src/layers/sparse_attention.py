@@ -8,8 +8,9 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts, project_groups
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.indexer import LightningIndexer
+from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.implementation import Implementation
@@ -18,8 +19,6 @@ from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate, rotate_last
 from jaxdsa._src.sequence.selection import Selection
-
-_NORM_EPSILON = 1e-6  # In both models, whatever their `rms_norm_eps`.
 
 
 class DeepSeekSparseAttention(AttentionLayer):
@@ -64,7 +63,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(config, dtype, cp, implementation, stage, repeatable)
-        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, _NORM_EPSILON)
+        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.latent_norm_eps)
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         self.q_a_proj = parts.linear("q_a_proj", hidden, config.q_lora_rank)
@@ -93,7 +92,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         frequencies = rope_frequencies(config.qk_rope_head_dim, config.rope_theta, config.yarn)
         angles = rope_angles(tokens.positions, frequencies)
         key_map, value_map = self._head_maps(shards, x.dtype)
-        query_latent = self.q_a_layernorm(self.q_a_proj(x))
+        query_latent = self.q_a_layernorm(project(self.q_a_proj, x))
         query, kv = self._absorbed_query(query_latent, key_map, angles), self._keys(x, angles)
 
         indexer = self.indexer(x, query_latent, angles) if self._uses_indexer else None
@@ -103,7 +102,7 @@ class DeepSeekSparseAttention(AttentionLayer):
         )
         indices, attended = plan.choose_keys(shards, indexer, visible, tokens.indices)
         out, lse = attend(shards, query, kv, attended, options=plan.attention)
-        y = self.o_proj(lax.collapse(project_groups(out, value_map), 2))
+        y = project(self.o_proj, lax.collapse(project_groups(out, value_map), 2))
         if indexer is None:
             return y, AttentionAux()
         teacher = Teacher(query, kv, lse)
@@ -111,7 +110,7 @@ class DeepSeekSparseAttention(AttentionLayer):
 
     def _head_maps(self, shards: Shards, dtype: Any) -> list[jax.Array]:
         """From the latent to this rank's keys, and to its values: [latent, head, width]."""
-        config, maps = self.config, self.kv_b_proj.kernel[...].astype(dtype)
+        config, maps = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)
         width = config.qk_nope_head_dim + config.v_head_dim
         heads = self._own_share(shards, "heads", config.num_attention_heads, width, maps.shape[1])
         return jnp.split(maps.reshape(-1, heads, width), [config.qk_nope_head_dim], axis=-1)
@@ -120,12 +119,14 @@ class DeepSeekSparseAttention(AttentionLayer):
         self, latent: jax.Array, key_map: jax.Array, angles: jax.Array
     ) -> jax.Array:
         (width, heads, plain), rotary = key_map.shape, self.config.qk_rope_head_dim
-        query = self.q_b_proj(latent).reshape(*latent.shape[:2], heads, -1)
+        query = project(self.q_b_proj, latent).reshape(*latent.shape[:2], heads, -1)
         # The rotary channels pass through an identity: joining them on would copy the whole query.
         passing = jnp.pad(jnp.eye(rotary, dtype=key_map.dtype), ((width, 0), (plain, 0)))
         maps = jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None]
         return project_groups(rotate_last(query, angles), maps.transpose(2, 1, 0))
 
     def _keys(self, x: jax.Array, angles: jax.Array) -> jax.Array:
-        latent, rotary = jnp.split(self.kv_a_proj_with_mqa(x), [self.config.kv_lora_rank], axis=-1)
+        latent, rotary = jnp.split(
+            project(self.kv_a_proj_with_mqa, x), [self.config.kv_lora_rank], axis=-1
+        )
         return jnp.concatenate([self.kv_a_layernorm(latent), rotate(rotary, angles)], axis=-1)

@@ -27,6 +27,8 @@ class DeepSeekSparseAttentionConfig:
       index_rope_interleaved: The indexer pairs neighbouring channels (GLM-5), not halves (V3.2).
       index_fp8: Select with `indexer_topk(..., fp8=True)`.
       has_indexer: If False, the layer has no indexer weights and must be given `indices`.
+      latent_norm_eps: Of the two latents' norms. transformers uses the default for every model;
+        vLLM and SGLang use the model's `rms_norm_eps`, which is 1e-5 in GLM-5.
     """
 
     hidden_size: int
@@ -44,6 +46,7 @@ class DeepSeekSparseAttentionConfig:
     index_rope_interleaved: bool = False
     index_fp8: bool = False
     has_indexer: bool = True
+    latent_norm_eps: float = 1e-6
 
     def __post_init__(self) -> None:
         check_config(self, "index_head_dim")
@@ -74,7 +77,10 @@ class DeepSeekSparseAttentionConfig:
 
     @classmethod
     def glm_5_2(cls, layer: int) -> Self:
-        """Layers 0, 1, 2, 6, 10, ... have an indexer; the others reuse the latest selection."""
+        """Layers 0, 1, 2, 6, 10, ... have an indexer; the others reuse the latest selection.
+
+        Layer 78 predicts a further token, and has an indexer too.
+        """
         selects = owns_indexer(check_integer("layer", layer, minimum=0), frequency=4, offset=3)
         return dataclasses.replace(cls.glm_5(), rope_theta=8e6, has_indexer=selects)
 

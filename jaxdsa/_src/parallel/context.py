@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdsa._src.base.checks import Shapes, check_choice, check_values
@@ -168,6 +169,10 @@ def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
         )
     lowest = segment_ids.min()
     check_values(lowest >= 0, "segment_ids must not be negative. Mark padding with 0.", lowest)
+    if isinstance(segment_ids, np.ndarray) and segment_ids.max() > np.iinfo(np.int32).max:
+        # JAX would keep their low 32 bits. Only which are equal, and which are 0, matters.
+        numbers = np.unique(segment_ids, return_inverse=True)[1] + int(lowest > 0)
+        segment_ids = numbers.reshape(segment_ids.shape).astype(np.int32)
     # Were they constant, XLA would fold their running sums as it compiles: minutes for a long row.
     return lax.optimization_barrier(jnp.asarray(segment_ids))
 

@@ -52,7 +52,6 @@ class Groups:
     shards: Shards[GroupLayout]
     last_slots: jax.Array  # [B, slots]: the token that ends each of this rank's groups.
     used: jax.Array  # [B, slots]
-    count: jax.Array  # [B], over all ranks.
 
     @classmethod
     def of(cls, shards: Shards, segment_ids: jax.Array, ratio: int) -> "Groups":
@@ -72,7 +71,7 @@ class Groups:
         table, last_slots = (x.reshape(batch, shards.count, slots) for x in (table, last_slots))
         placed = Shards(GroupLayout(table, places), shards.axis, shards.exchange, shards.head_axes)
         mine = last_slots[:, shards.rank]
-        return cls(ratio, placed, mine, mine < tokens.shard_length, ends.sum(axis=1))
+        return cls(ratio, placed, mine, mine < tokens.shard_length)
 
 
 def _inverse(rows: jax.Array, length: int) -> jax.Array:

@@ -1,34 +1,31 @@
-"""From documents, or from Megatron's `cu_seqlens`, to segment ids and document offsets."""
+"""From documents to packed rows, with their segment ids and document offsets."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, get_args
+import bisect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
+import jax
 import numpy as np
 
-from jaxdsa._src.base.arrays import numpy_for
-from jaxdsa._src.base.checks import Shapes, check_choice, check_integer, check_values
-from jaxdsa._src.parallel.layouts import (
-    Array,
-    LayoutName,
-    check_offsets,
-    count_below,
-    length_multiple,
-    make_layout,
-    take_rows,
-)
+from jaxdsa._src.base.checks import check_choice, check_integer
+from jaxdsa._src.parallel.layouts import LayoutName, length_multiple, make_layout
+
+TooLong = Literal["split", "drop", "refuse"]
+Strategy = Literal["in_order", "best_fit"]
 
 
 class PackedDocuments(NamedTuple):
     """Rows of documents in original order, as NumPy arrays.
 
     Attributes:
-      tokens: [B, T, ...], with the fill value on padding.
+      tokens: [B, T, ...], with the fill value on padding. A dict or tuple of such arrays if the
+        documents were.
       segment_ids: int32 [B, T]. Counts a row's documents from 1; 0 on padding.
       document_offsets: int32 [B, capacity + 1]. Where each document starts, then where the last
         one's padding ends, repeated.
     """
 
-    tokens: np.ndarray
+    tokens: Any
     segment_ids: np.ndarray
     document_offsets: np.ndarray
 
@@ -41,97 +38,140 @@ def pack_documents(
     layout: LayoutName = "zigzag",
     capacity: int | None = None,
     fill: Any = 0,
+    too_long: TooLong = "split",
+    strategy: Strategy = "in_order",
 ) -> PackedDocuments:
-    """Packs documents into rows on the host, in the order given, padded as the layout needs.
+    """Packs documents into rows on the host, padded as the layout needs.
 
-    A document that does not fit in the rest of a row starts the next. One longer than a row is cut
-    into several documents, and an empty one is skipped. Pass the result to `to_layout`.
+    An empty document is skipped. Pass the result to `to_layout`.
 
     Args:
-      documents: Arrays or lists [tokens, ...].
+      documents: Each an array or a list [tokens, ...], or a dict or tuple of those with one length,
+        such as ids and a loss mask. A tuple of numbers is one array.
       length: Tokens in a row.
       num_shards: The size of the context axis.
       layout: As in `ContextParallel`.
       capacity: The most documents in a row. Fix it, so that `document_offsets` keeps its shape
         from call to call and nothing compiles again. By default, the most that any row gets.
-      fill: The value of padding tokens.
+      fill: The value of padding in every array, or a dict or tuple with one for each.
+      too_long: What happens to a document longer than a row. `"split"` cuts it into several
+        documents, `"drop"` leaves it out, and `"refuse"` raises `ValueError`.
+      strategy: `"in_order"` starts a new row when a document does not fit in the rest of one.
+        `"best_fit"` takes the longest documents first, and puts each into the fullest row that has
+        room. That leaves less padding, and rows in the order of their longest documents.
     """
     check_choice("layout", layout, get_args(LayoutName))
+    check_choice("too_long", too_long, get_args(TooLong))
+    check_choice("strategy", strategy, get_args(Strategy))
     length = check_integer("length", length)
     make_layout(layout, num_shards, length, np.zeros((1, 1), np.int32))
     limit = length if capacity is None else check_integer("capacity", capacity)
     multiple = length_multiple(layout, num_shards) if layout == "zigzag_per_document" else 1
 
-    ends: list[list[int]] = []
-    placed = []
-    for number, document in enumerate(map(np.asarray, documents)):
-        if document.ndim == 0:
-            raise ValueError(f"Document {number} must be an array of tokens, got {document!r}.")
-        for start in range(0, len(document), length):
-            piece = document[start : start + length]
-            size = len(piece) + -len(piece) % multiple
-            if not ends or ends[-1][-1] + size > length or len(ends[-1]) > limit:
-                ends.append([0])
-            placed.append((piece, len(ends) - 1, ends[-1][-1], len(ends[-1])))
-            ends[-1].append(ends[-1][-1] + size)
-    if not placed:
-        raise ValueError("documents holds no tokens.")
-    if len(shapes := {piece.shape[1:] for piece, *_ in placed}) > 1:
-        raise ValueError(f"All documents must have tokens of one shape, got {sorted(shapes)}.")
+    pieces = list(_pieces(documents, length, too_long))
+    if not pieces:
+        kept = f" in documents of at most {length}" if too_long == "drop" else ""
+        raise ValueError(f"documents holds no tokens{kept}.")
+    counts = [len(jax.tree.leaves(piece)[0]) for piece in pieces]
+    sizes = [count + -count % multiple for count in counts]
+    rows = (_in_order if strategy == "in_order" else _best_fit)(sizes, length, limit)
 
-    dtype = np.result_type(*{piece.dtype for piece, *_ in placed})
-    tokens = np.full((len(ends), length, *shapes.pop()), fill, dtype)
-    segment_ids = np.zeros((len(ends), length), np.int32)
-    for piece, row, start, segment in placed:
-        tokens[row, start : start + len(piece)] = piece
-        segment_ids[row, start : start + len(piece)] = segment
-    width = capacity + 1 if capacity else max(map(len, ends))
-    offsets = np.array([row + row[-1:] * (width - len(row)) for row in ends], np.int32)
+    segment_ids, places = np.zeros((len(rows), length), np.int32), {}
+    offsets = np.zeros((len(rows), (capacity or max(map(len, rows))) + 1), np.int32)
+    for row, members in enumerate(rows):
+        ends = np.cumsum([0, *(sizes[number] for number in members)])
+        offsets[row, : len(ends)], offsets[row, len(ends) :] = ends, ends[-1]
+        for segment, (number, start) in enumerate(zip(members, ends, strict=False), start=1):
+            places[number] = row, slice(start, start + counts[number])
+            segment_ids[places[number]] = segment
+
+    def packed(fill: Any, *parts: np.ndarray) -> np.ndarray:
+        array = _blank(segment_ids.shape, parts, fill)
+        for number, part in enumerate(parts):
+            array[places[number]] = part
+        return array
+
+    tokens = jax.tree.map(lambda _, *x: packed(*x), pieces[0], _fills(fill, pieces[0]), *pieces)
     return PackedDocuments(tokens, segment_ids, offsets)
 
 
-def segments_from_cu_seqlens(
-    cu_seqlens: Any,
-    length: int,
-    *,
-    cu_seqlens_padded: Any = None,
-    capacity: int | None = None,
-) -> tuple[Array, Array]:
-    """Converts Megatron's description of a packed row. Works on the host and under `jax.jit`.
+def _as_arrays(document: Any) -> Any:
+    if isinstance(document, Mapping):
+        return {name: _as_arrays(field) for name, field in document.items()}
+    if isinstance(document, tuple) and document and hasattr(document[0], "__len__"):
+        return getattr(document, "_make", tuple)(map(_as_arrays, document))
+    return np.asarray(document)
 
-    Args:
-      cu_seqlens: [documents + 1] or [B, documents + 1]: running totals of real tokens, from 0.
-        Empty documents are allowed.
-      length: Tokens in a row. Those after the last document are padding.
-      cu_seqlens_padded: Where the documents are stored, if there are gaps between them.
-      capacity: Pads `document_offsets` to this many documents.
 
-    Returns:
-      `segment_ids` [B, length] in original order, and `document_offsets` [B, capacity + 1].
-      B is 1 for one-dimensional input.
-    """
-    xp, shapes = numpy_for(cu_seqlens, cu_seqlens_padded), Shapes()
-    length = check_integer("length", length)
+def _pieces(documents: Iterable[Any], length: int, too_long: TooLong) -> Iterator[Any]:
+    first: Any = None
+    for number, document in enumerate(map(_as_arrays, documents)):
+        named, structure = jax.tree.flatten_with_path(document)
+        for path, array in named:
+            if array.ndim == 0:
+                name = f"Document {number}{jax.tree_util.keystr(path)}"
+                raise ValueError(f"{name} must be an array of tokens, got {array!r:.80}.")
+        if len(counts := {len(array) for _, array in named}) > 1:
+            lengths = jax.tree.map(len, document)
+            raise ValueError(f"Document {number}'s arrays must have one length, got {lengths}.")
+        if (count := max(counts, default=0)) and (first := first or structure) != structure:
+            raise ValueError(f"Document {number} has the fields {structure}, not {first}.")
+        if count > length and too_long == "refuse":
+            raise ValueError(f"Document {number} has {count} tokens, and a row only {length}.")
+        if count <= length or too_long == "split":
+            for start in range(0, count, length):
+                yield jax.tree.unflatten(structure, [x[start : start + length] for _, x in named])
 
-    def checked(name: str, offsets: Any) -> Array:
-        offsets = xp.atleast_2d(xp.asarray(offsets))
-        shapes.check(name, offsets, "B documents+1", "integer")
-        check_offsets(name, offsets, length)
-        return offsets.astype(np.int32)
 
-    real = checked("cu_seqlens", cu_seqlens)
-    stored = real if cu_seqlens_padded is None else checked("cu_seqlens_padded", cu_seqlens_padded)
-    sizes = xp.diff(real, axis=1)
-    check_values(
-        (sizes <= xp.diff(stored, axis=1)).all(),
-        "cu_seqlens_padded must leave each document room for its tokens in cu_seqlens.",
-        stored,
-    )
-    row = xp.arange(length, dtype=np.int32)[None]
-    segment = count_below(stored, row + 1)
-    stops = stored + xp.pad(sizes, ((0, 0), (0, 1)))
-    segment_ids = xp.where(row < take_rows(stops, segment - 1), segment, 0)
+def _in_order(sizes: list[int], length: int, limit: int) -> list[list[int]]:
+    rows: list[list[int]] = []
+    room = 0
+    for number, size in enumerate(sizes):
+        if size > room or len(rows[-1]) == limit:
+            rows.append([])
+            room = length
+        rows[-1].append(number)
+        room -= size
+    return rows
 
-    count = sizes.shape[1]
-    spare = 0 if capacity is None else check_integer("capacity", capacity, minimum=count) - count
-    return segment_ids, xp.pad(stored, ((0, 0), (0, spare)), mode="edge")
+
+def _best_fit(sizes: list[int], length: int, limit: int) -> list[list[int]]:
+    rows: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # Ascending, each with its row.
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        place = bisect.bisect_left(rooms, (sizes[number], 0))
+        room, row = rooms.pop(place) if place < len(rooms) else (length, len(rows))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(number)
+        if len(rows[row]) < limit and room > sizes[number]:
+            bisect.insort(rooms, (room - sizes[number], row))
+    return rows
+
+
+def _fills(fill: Any, document: Any) -> Any:
+    """In the document's structure."""
+    if isinstance(document, np.ndarray):
+        return fill
+    try:
+        return jax.tree.broadcast(fill, document)
+    except ValueError:
+        fields = jax.tree.structure(document)
+        raise ValueError(
+            f"fill must be a number or have the fields {fields}, got {fill}."
+        ) from None
+
+
+def _blank(shape: tuple[int, ...], parts: tuple[np.ndarray, ...], fill: Any) -> np.ndarray:
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"All documents must have tokens of one shape, got {sorted(shapes)}.")
+    types = {part.dtype for part in parts}
+    dtype = np.result_type(*types)
+    if dtype.kind == "f" and all(each.kind in "biu" for each in types):  # uint64 beside a signed.
+        fits = max(int(part.max()) for part in parts) <= np.iinfo(np.int64).max
+        if not fits and min(int(part.min()) for part in parts) < 0:
+            raise ValueError("No integer type holds both the lowest and the highest token.")
+        dtype = np.dtype(np.int64 if fits else np.uint64)
+    if dtype.kind in "biu" and (np.asarray(fill).astype(dtype) != fill).any():
+        raise ValueError(f"fill = {fill} does not fit in {dtype}. Cast the array, or change fill.")
+    return np.full((*shape, *shapes.pop()), fill, dtype)

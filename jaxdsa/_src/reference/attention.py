@@ -82,7 +82,7 @@ def indexer_loss(
     keys, valid = _gather(_widen(kv), indices)
     logits = scale * _einsum("bthd,btkd->bthk", _widen(query), keys)
     logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
-    per_head = _log_softmax(logits)[0] if lse is None else logits - lse[..., None]
+    per_head = _log_softmax(logits)[0] if lse is None else logits - _from_lowest(lse)[..., None]
     summed = jnp.where(valid, jax.nn.logsumexp(per_head, axis=2), -jnp.inf)
     log_target = jax.lax.stop_gradient(_log_softmax(summed)[0])
 
@@ -96,6 +96,12 @@ def indexer_loss(
     return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(
         -1
     )
+
+
+def _from_lowest(lse: jax.Array) -> jax.Array:
+    """Only the heads' differences count, and a large LSE would round the logits away."""
+    lowest = lse.min(axis=-1, keepdims=True)
+    return lse - jnp.where(jnp.isfinite(lowest), lowest, 0)
 
 
 def _turn_back(out: jax.Array, positions: jax.Array, frequencies: jax.Array) -> jax.Array:
@@ -123,8 +129,10 @@ def _log_softmax(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """And the log of the sum. Rows of -inf, and an entry of +inf, give no NaN."""
     top = logits.max(axis=-1, keepdims=True)
     finite = jnp.isfinite(top)
-    lse = jnp.where(finite, jax.nn.logsumexp(jnp.where(finite, logits, 0), -1, keepdims=True), top)
-    return jnp.where(finite, logits - lse, -jnp.inf), lse[..., 0]
+    centred = jnp.where(finite, logits - jax.lax.stop_gradient(top), 0)
+    log_sum = jax.nn.logsumexp(centred, -1, keepdims=True)
+    lse = jnp.where(finite, jax.lax.stop_gradient(top) + log_sum, top)
+    return jnp.where(finite, centred - log_sum, -jnp.inf), lse[..., 0]
 
 
 def _index_scores(query: jax.Array, keys: jax.Array, weights: jax.Array) -> jax.Array:
@@ -136,8 +144,8 @@ def _visible(
     segment_ids: jax.Array | None, shape: tuple[int, ...], rows: int, ratio: int
 ) -> jax.Array:
     """[B, T, rows], by comparing every pair of tokens."""
-    ids = jnp.ones(shape, int) if segment_ids is None else jnp.asarray(segment_ids)
-    run = jnp.cumsum(jnp.diff(ids, axis=1, prepend=ids[:, :1]) != 0, axis=1)
+    ids = jnp.ones(shape, int) if segment_ids is None else segment_ids
+    run = jnp.cumsum(jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0))), axis=1)
     sees = (run[:, :, None] == run[:, None]) & jnp.tri(shape[1], dtype=bool)[None]
     sees &= ids[:, :, None] != 0
     if ratio == 1:

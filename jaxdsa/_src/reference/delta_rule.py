@@ -1,6 +1,7 @@
 """The gated delta rule token by token, with ordinary autodiff, which keeps every token's state."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def gated_delta_rule(
     """The reference for `jaxdsa.gated_delta_rule`."""
     (batch, tokens, heads, value_dim), key_dim = value.shape, key.shape[-1]
     wide = jnp.promote_types(value.dtype, jnp.float32)
-    ids = jnp.ones((batch, tokens), int) if segment_ids is None else jnp.asarray(segment_ids)
+    ids = jnp.ones((batch, tokens), int) if segment_ids is None else segment_ids
 
     def without_padding(x: jax.Array) -> jax.Array:
         x = x.astype(wide).reshape(batch, tokens, x.shape[2], -1)
@@ -38,8 +39,11 @@ def gated_delta_rule(
         return jnp.repeat(x, heads // x.shape[2], axis=2)
 
     if hasattr(log_decay, "raw"):
-        rate = jnp.exp(log_decay.a_log.astype(wide))[:, None]
+        # Autodiff would multiply an infinite factor by a gradient of 0.
+        largest = float(jnp.finfo(wide).max) / 1e3
+        rate = jnp.exp(jnp.minimum(log_decay.a_log.astype(wide), math.log(largest)))[:, None]
         z = without_padding(log_decay.raw) + log_decay.dt_bias.reshape(heads, -1)
+        z = z.clip(-largest, largest)
         if log_decay.lower_bound is None:
             log_decay = -rate * jax.nn.softplus(z)
         else:
@@ -52,7 +56,7 @@ def gated_delta_rule(
         state = state + _einsum("bhk,bhv->bhkv", k, update)
         return state, _einsum("bhk,bhkv->bhv", q, state)
 
-    starts = (ids != 0) & (ids != jnp.pad(ids, ((0, 0), (1, 0)))[:, :-1])
+    starts = (ids != 0) & jnp.pad(ids[:, 1:] != ids[:, :-1], ((0, 0), (1, 0)), constant_values=True)
     restarts = starts & (starts.cumsum(axis=1) > 1)
     if initial_state is None:
         initial_state = jnp.zeros((batch, heads, key_dim, value_dim))

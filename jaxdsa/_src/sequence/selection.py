@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
+from jaxdsa._src.base.checks import check_values
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +43,21 @@ class Selection:
             indices = jnp.where(valid, indices + first_row[..., None], -1)
         ranges = jax.tree.map(lambda bound: bound + first_row, self.ranges)
         return jax.tree.map(fold_batch, dataclasses.replace(self, indices=indices, ranges=ranges))
+
+
+def only_visible(rows: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
+    """-1 for the rows [B, T, K] outside each token's range. `checking_mode` reports those."""
+    visible = (rows >= start[..., None]) & (rows < stop[..., None])
+    stray = jnp.where(visible, -1, rows).max(axis=-1).ravel()
+    token = jnp.argmax(stray >= 0)
+    check_values(
+        stray[token] < 0,
+        "indices name a row outside the query's document or after the query. To move a recorded "
+        "selection, use jaxdsa.rows_to_positions and positions_to_rows. The figures are that row, "
+        "and the start and stop of those that the query sees.",
+        jnp.stack([stray[token], start.ravel()[token], stop.ravel()[token]]),
+    )
+    return jnp.where(visible, rows, -1)
 
 
 def sort_rows(rows: jax.Array) -> jax.Array:

@@ -3,9 +3,12 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import pathlib
+import re
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +23,17 @@ FORMAT = 1
 _MARKER, _CHECKPOINTS, _METRICS = "jaxdsa.json", "checkpoints", "metrics.jsonl"
 
 
+class _StorageError(OSError):
+    pass
+
+
 class RunFolder:
     """Changes nothing that was stored until `resume_at` is called."""
 
     def __init__(self, path: pathlib.Path, manager: ocp.CheckpointManager) -> None:
         self._path, self._manager = path, manager
         self._last_line: dict[str, Any] = {}
+        self._saving: int | None = None
 
     def progress(self) -> Progress | None:
         if (step := self._manager.latest_step()) is None:
@@ -33,7 +41,10 @@ class RunFolder:
         with self._reading(step):
             wanted = ocp.args.Composite(run=ocp.args.JsonRestore())
             run = self._manager.restore(step, args=wanted)["run"]
-            return Progress(Settings(**run["settings"]), run["text"], step, Cursor(**run["cursor"]))
+            settings, cursor = Settings(**run["settings"]), Cursor(**run["cursor"])
+            return Progress(
+                settings, run["text"], step, cursor, run.get("save_every"), run.get("setup")
+            )
 
     def restore(self, step: int, like: Any) -> Any:
         """Places each array as its counterpart in `like` is placed."""
@@ -47,9 +58,24 @@ class RunFolder:
             "settings": dataclasses.asdict(progress.settings),
             "text": progress.text_digest,
             "cursor": progress.cursor._asdict(),
+            "save_every": progress.save_every,
+            "setup": progress.setup,
         }
         items = {"run": ocp.args.JsonSave(run), "arrays": ocp.args.StandardSave(arrays)}
-        self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
+        self.wait_for_save()
+        self._saving = progress.step
+        with self._writing():
+            self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
+
+    def check_save(self) -> None:
+        """Raises if the save that runs in the background has failed. It does not wait."""
+        if self._saving is not None and not self._manager.is_saving_in_progress():
+            self.wait_for_save()
+
+    def wait_for_save(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
+        self._saving = None
 
     def resume_at(self, step: int) -> None:
         """Drops the metrics of the steps that will run again, and a line that was cut short."""
@@ -79,16 +105,48 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
-        # After a failure, each read still under way would print a traceback of its own.
-        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             yield
-            sys.unraisablehook = hook
         except Exception as error:  # Orbax and TensorStore raise many types, `Exception` too.
-            raise ValueError(
-                f"{self._path / _CHECKPOINTS / str(step)} cannot be read ({error!r:.200}). "
+            raise _StorageError(
+                f"{self._path / _CHECKPOINTS / str(step)} cannot be read ({_reason(error)}). "
                 "Move it away to resume from the one before."
             ) from error
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise _StorageError(
+                f"Step {self._saving} could not be saved in {self._path} ({_reason(error)}). "
+                "Earlier checkpoints are whole."
+            ) from error
+
+
+def _reason(error: BaseException) -> str:
+    """The first cause, on one line and without TensorStore's dump of its whole request."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    return " ".join(f"{type(error).__name__}: {text}".split())
+
+
+@contextlib.contextmanager
+def _failures_reported_once() -> Iterator[None]:
+    """Each of Orbax's tasks and threads would print a traceback for the failure that is raised."""
+    with contextlib.ExitStack() as restore:
+        for module, hook in (sys, "unraisablehook"), (threading, "excepthook"):
+            restore.callback(setattr, module, hook, getattr(module, hook))
+            setattr(module, hook, lambda _: None)
+        for logger in map(logging.getLogger, ["absl", "asyncio"]):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        except _StorageError:
+            restore.pop_all()  # The other tasks outlive this block.
+            raise
 
 
 @contextlib.contextmanager
@@ -108,7 +166,10 @@ def open_folder(path: pathlib.Path) -> Iterator[RunFolder]:
                 os.replace(draft, path / _MARKER)
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         manager = ocp.CheckpointManager(path.resolve() / _CHECKPOINTS, options=options)
-        yield RunFolder(path, stack.enter_context(manager))
+        stack.enter_context(_failures_reported_once())
+        folder = RunFolder(path, stack.enter_context(manager))
+        yield folder
+        folder.wait_for_save()
 
 
 def _check_is_ours(path: pathlib.Path) -> None:

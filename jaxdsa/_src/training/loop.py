@@ -4,12 +4,14 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax import lax
 from tqdm import tqdm
 
 from jaxdsa._src.layers.attention_base import Stage
@@ -25,7 +27,9 @@ _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 class StageTrainer:
     """A stage has an optimiser and a schedule of its own. It takes over the model's arrays."""
 
-    def __init__(self, model: LanguageModel, stage: Stage, steps: int, rate: float) -> None:
+    def __init__(
+        self, model: LanguageModel, stage: Stage, steps: int, rate: float, dtype: Any
+    ) -> None:
         model.set_attributes(stage=stage)
         schedule = optax.warmup_cosine_decay_schedule(
             rate / 10, rate, steps // 20, steps, rate / 10
@@ -39,11 +43,13 @@ class StageTrainer:
 
         @jax.jit(donate_argnums=(0, 1), out_shardings=jax.P(), compiler_options=_COMPILER_OPTIONS)
         def step(parameters: Any, state: Any, batch: Batch) -> tuple[Any, Any, dict[str, Mean]]:
-            gradients, means = jax.grad(lambda x: as_model(x)(batch), has_aux=True)(parameters)
+            _, pull_back, means = jax.vjp(lambda x: as_model(x)(batch), parameters, has_aux=True)
+            (gradients,) = _with_loss_scaling(pull_back) if dtype == "float16" else pull_back(1.0)
             updates, state = optimizer.update(gradients, state, parameters)
             return optax.apply_updates(parameters, updates), state, means
 
         self._as_model, self._step, self._cp = as_model, step, model.cp
+        self._last_means = None
         self._parameters = dict(zip(names, jax.tree.leaves(state), strict=True))
         self._state = jax.jit(optimizer.init, out_shardings=jax.P())(self._parameters)
 
@@ -69,6 +75,9 @@ class StageTrainer:
     def step(self, batch: Batch) -> dict[str, Mean]:
         placed = _on_devices(batch, self._cp)
         self._parameters, self._state, means = self._step(self._parameters, self._state, placed)
+        # One step waits behind the one that runs: the device stays busy, and a run can stop soon.
+        jax.block_until_ready(self._last_means)
+        self._last_means = means
         return means
 
 
@@ -122,6 +131,20 @@ def evaluate(model: LanguageModel, stage: Stage, batches: Iterable[Batch]) -> di
 @jax.jit(compiler_options=_COMPILER_OPTIONS)
 def _measure(model: LanguageModel, batch: Batch) -> dict[str, Mean]:
     return model(batch)[1]
+
+
+def _with_loss_scaling(pull_back: Callable[[Any], Any]) -> Any:
+    """A mean's gradients underflow float16. It keeps no state: an overflow repeats the pass."""
+
+    def attempt(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        scale = carry[0] / 16
+        return scale, jax.tree.map(lambda x: x / scale, pull_back(scale))
+
+    def overflows(carry: tuple[jax.Array, Any]) -> jax.Array:
+        return ~jnp.isfinite(optax.tree.norm(carry[1])) & (carry[0] > 1)
+
+    unknown = optax.tree.full_like(jax.eval_shape(pull_back, 1.0), jnp.nan)
+    return lax.while_loop(overflows, attempt, (jnp.float32(2**16), unknown))[1]
 
 
 def _names(state: nnx.State) -> list[str]:

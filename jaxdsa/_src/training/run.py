@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxdsa._src.base.device import target_device
 from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.ops.implementation import choose
 from jaxdsa._src.parallel.context import ContextParallel
@@ -20,6 +21,7 @@ from jaxdsa._src.training.loop import Meter, StageTrainer, evaluate
 from jaxdsa._src.training.model import LanguageModel
 from jaxdsa._src.training.presets import PRESETS
 from jaxdsa._src.training.settings import Progress, settings_for
+from jaxdsa._src.training.signals import StopAfter, Stopped, deferred_signals
 from jaxdsa._src.training.text import python_documentation, read_documents
 
 if TYPE_CHECKING:
@@ -40,7 +42,8 @@ def run_training(options: argparse.Namespace) -> None:
             folder = stack.enter_context(open_folder(options.out))
         run = _Run(options, mesh, folder)
         with jax.set_mesh(mesh):
-            run.train()
+            with deferred_signals() as stop_after:
+                run.train(stop_after)
             run.report_held_out()
 
 
@@ -50,9 +53,15 @@ class _Run:
     ) -> None:
         """Everything that can be refused is checked before the model is made."""
         device, saved = mesh.devices.flat[0], folder.progress() if folder else None
-        dtype = jnp.dtype("float32" if device.platform == "cpu" else "bfloat16")
+        dtype = jnp.dtype(
+            options.dtype or ("bfloat16" if target_device().has_bfloat16 else "float32")
+        )
         implementation = choose(
-            "jaxdsa train", options.implementation, "xla", lambda _: "mosaic_gpu", lambda _: None
+            "jaxdsa train",
+            options.implementation,
+            "xla",
+            lambda _: "mosaic_gpu",
+            lambda _: "the kernels need a 16-bit --dtype" if dtype.itemsize > 2 else None,
         )
         settings = settings_for(options, mesh.shape[DATA_AXIS], saved.settings if saved else None)
         from_files: Reader = functools.partial(read_documents, options.files)
@@ -62,7 +71,12 @@ class _Run:
                 f"{options.out} holds a run on other text. Give the same files in the same order, "
                 "or choose another --out."
             )
-        self.folder, self.save_every = folder, options.save_every or 200
+        self.folder, self.out, self.dtype = folder, options.out, dtype
+        self.save_every = options.save_every or (saved.save_every if saved else None) or 200
+        self.setup = (
+            f"--cp {options.cp} --dp {mesh.shape[DATA_AXIS]} --layout {options.layout} "
+            f"--exchange {options.exchange} --dtype {dtype}"
+        )
         self.corpus, self.settings = corpus, settings
         self.step, self.cursor = (saved.step, saved.cursor) if saved else (0, Cursor())
         self.preset = PRESETS[settings.model][settings.preset]
@@ -91,8 +105,10 @@ class _Run:
         if saved:
             longer = ", on a longer schedule" if settings != saved.settings else ""
             _say(f"resuming after step {saved.step} of {settings.last_step}{longer}")
+            if saved.setup not in (None, self.setup):
+                _say(f"it was saved with {saved.setup}, and goes on with {self.setup}")
 
-    def train(self) -> None:
+    def train(self, stop_after: StopAfter) -> None:
         settings, first = self.settings, 1
         lengths: dict[Stage, int] = {
             "dense": settings.dense_steps,
@@ -105,7 +121,7 @@ class _Run:
                 continue
             if stage == "warmup" and self.step < steps[0]:
                 self._report_selection("before the warm-up")
-            self._train_stage(stage, steps)
+            self._train_stage(stage, steps, stop_after)
             if settings.warmup_steps and stage != "dense":
                 self._report_selection("after the warm-up" if stage == "warmup" else "at the end")
 
@@ -119,9 +135,9 @@ class _Run:
         bits = means["loss"] / math.log(2)
         _say(f"held-out loss: {means['loss']:.4f} nats ({bits:.3f} bits) per byte")
 
-    def _train_stage(self, stage: Stage, steps: range) -> None:
+    def _train_stage(self, stage: Stage, steps: range, stop_after: StopAfter) -> None:
         settings, folder = self.settings, self.folder
-        trainer = StageTrainer(self.model, stage, len(steps), self.preset.learning_rate)
+        trainer = StageTrainer(self.model, stage, len(steps), self.preset.learning_rate, self.dtype)
         del self.model  # So that restoring frees the fresh weights.
         if folder:
             if self.step in steps:
@@ -134,16 +150,25 @@ class _Run:
             for step, (batch, cursor) in zip(left, batches, strict=False):
                 meter.add(step, trainer.step(batch))
                 self.step, self.cursor = step, cursor
-                due = step % self.save_every == 0 or step == steps[-1]
+                stop = stop_after(step)
+                due = stop or step % self.save_every == 0 or step == steps[-1]
+                if folder:
+                    folder.check_save()
                 if not due and (step - left[0]) % _STEPS_BETWEEN_READINGS:
                     continue
                 lines = meter.read()
                 if folder:
                     folder.record(lines)
                 if folder and due:
-                    folder.save(
-                        Progress(settings, self.corpus.digest, step, cursor), trainer.arrays
-                    )
+                    place = self.corpus.digest, step, cursor
+                    progress = Progress(settings, *place, self.save_every, self.setup)
+                    folder.save(progress, trainer.arrays)
+                if folder and (stop or step == steps[-1]):
+                    folder.wait_for_save()
+                if stop:
+                    saved = f"It is saved in {self.out}: run the same command to resume."
+                    outcome = saved if folder else "Nothing is saved without --out."
+                    raise Stopped(stop, f"after step {step}. {outcome}")
         self.model = trainer.model
 
     def _evaluate(self, stage: Stage) -> dict[str, float]:

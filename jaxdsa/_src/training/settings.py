@@ -38,6 +38,9 @@ class Progress(NamedTuple):
     text_digest: str
     step: int
     cursor: Cursor
+    # A checkpoint may lack these two.
+    save_every: int | None
+    setup: str | None  # The options that may change, as they would be typed.
 
 
 def settings_for(options: argparse.Namespace, replicas: int, saved: Settings | None) -> Settings:

@@ -97,7 +97,7 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeata
     from jaxdsa._src.kernels.sm90.sparse import locality
 
     monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
-    monkeypatch.setattr(sparse_attention, "_WEIGHTS_BYTES", 1)
+    monkeypatch.setattr(sparse_attention, "_P_DS_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "_REPEATABLE_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "sm_count", lambda: 3)
     (query, kv, _), indices, (d_out, delta), options = attention_case(

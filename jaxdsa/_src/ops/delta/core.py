@@ -18,6 +18,7 @@ from jaxdsa._src.parallel.relayout import in_whole_pieces
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.documents import roles_of
 
+_HIGHEST_A_LOG = 40.0
 _XLA: DeltaBackend[Any] = xla
 
 
@@ -53,13 +54,30 @@ def recur(
     tokens, segment_ids = jax.tree.map(
         lambda x: shards.split_pieces(there(x)), (tokens, segment_ids)
     )
+    a_log, dt_bias = jax.tree.map(lambda x: x.astype(wide), gate_parameters)
     gate_parameters = jax.tree.map(
-        lambda x: jnp.broadcast_to(x.astype(wide), (len(segment_ids), *x.shape)), gate_parameters
+        lambda x: jnp.broadcast_to(x, (len(segment_ids), *x.shape)),
+        _with_a_finite_rate(a_log, dt_bias, options),
     )
     inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
     arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
     out, final = _recur(chain, backend, options, *arrays)
     return back(shards.join_pieces(out)), chain.last(final) if returns_state else None
+
+
+def _with_a_finite_rate(a_log: Any, dt_bias: Any, options: DeltaOptions) -> tuple[Any, Any]:
+    """The same gate, where `exp(a_log)` cannot overflow and meet a gradient of 0.
+
+    At such a rate, a state survives only where softplus is the exponential, so the excess can join
+    the bias. A bounded gate is a step there.
+    """
+    if a_log is None:
+        return None, None
+    too_large = a_log > _HIGHEST_A_LOG
+    if options.lower_bound is None:
+        excess = jnp.where(too_large, a_log - _HIGHEST_A_LOG, 0)
+        dt_bias += jnp.expand_dims(excess, range(1, dt_bias.ndim))
+    return jnp.where(too_large, _HIGHEST_A_LOG, a_log), dt_bias
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

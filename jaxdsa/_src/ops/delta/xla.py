@@ -172,6 +172,7 @@ def _log_decay(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -
         return gate
     rate = jnp.exp(block.a_log)[:, :, None, None]
     z = gate + block.dt_bias.reshape(*block.a_log.shape, 1, -1)
+    z = z.clip(jnp.finfo(z.dtype).min, jnp.finfo(z.dtype).max)  # It multiplies a gradient of 0.
     if lower_bound is None:
         return -rate * jax.nn.softplus(z)
     return lower_bound * jax.nn.sigmoid(rate * z)

@@ -75,14 +75,21 @@ def divergence(
     shards: Shards, indexer: Indexer, teacher: Teacher, selection: Selection, options: LossOptions
 ) -> jax.Array:
     """Sparse over a list, or dense over one range."""
-    teacher = teacher._replace(lse=teacher.lse.astype(wide_type(teacher.query.dtype)))
     query, teacher = teacher.query, lax.stop_gradient(teacher)
+    teacher = teacher._replace(lse=_from_lowest(shards, teacher.lse.astype(wide_type(query.dtype))))
     # The teacher alone differs along the head axis; what the indexer sees of it is summed there.
     indexer, selection = varying_like((indexer, selection), shards.rank)
     if selection.indices is None:
         # It gives the query no gradient either, and would keep a stopped one as a second array.
         return _dense(options, shards, indexer, teacher._replace(query=query), selection)
     return _sparse(options, shards, indexer, teacher, selection)
+
+
+def _from_lowest(shards: Shards, lse: jax.Array) -> jax.Array:
+    """Only the heads' differences count, and a dominant sink would round the logits away."""
+    lowest = lse.min(axis=-1, keepdims=True)
+    lowest = lax.pmin(lowest, shards.head_axes) if shards.head_axes else lowest
+    return lse - jnp.where(jnp.isfinite(lowest), lowest, 0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -103,7 +110,7 @@ def _sparse_forward(
     totals = Totals.of(target, guess)
     # As large as the indices, and it spares the backward pass the main attention's products.
     slopes = checkpoint_name(totals.slopes(target, guess), remat.LOSS_RESIDUAL)
-    return totals.divergence(), (shards, indexer, selection, slopes)
+    return totals.divergence, (shards, indexer, selection, slopes)
 
 
 def _sparse_backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[Any, ...]:
@@ -132,7 +139,7 @@ def _dense_forward(
         functools.partial(_fold_windows, add, nothing), Totals.merge, nothing
     )
     totals = Totals(*(checkpoint_name(total, remat.LOSS_RESIDUAL) for total in totals))
-    return totals.divergence(), (shards, indexer, teacher, visible, totals)
+    return totals.divergence, (shards, indexer, teacher, visible, totals)
 
 
 def _dense_backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[Any, ...]:

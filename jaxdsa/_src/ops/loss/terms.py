@@ -9,11 +9,13 @@ from jaxdsa._src.ops.attention.merge import share
 
 
 class Totals(NamedTuple):
-    """Sums over some of a token's keys, from which its divergence follows."""
+    """For some of a token's keys. Nothing is averaged before it is normalised, so that a shift
+    common to all logs costs no precision.
+    """
 
     log_target: jax.Array
     log_guess: jax.Array
-    gap: jax.Array  # The mean of target - guess, weighted by the target.
+    divergence: jax.Array  # With both normalised over these keys.
 
     @classmethod
     def empty(cls, like: jax.Array, dtype: Any) -> "Totals":
@@ -21,25 +23,28 @@ class Totals(NamedTuple):
         return cls(nothing, nothing, jnp.zeros_like(nothing))
 
     @classmethod
-    def of(cls, target: jax.Array, guess: jax.Array) -> "Totals":
-        log_target = jax.nn.logsumexp(target, axis=-1)
-        weight = share(target, log_target[..., None])
-        gap = jnp.where(weight == 0, 0, weight * (target - guess)).sum(axis=-1)
-        return cls(log_target, jax.nn.logsumexp(guess, axis=-1), gap)
+    def of(cls, target: jax.Array, guess: jax.Array, within: Any = 0) -> "Totals":
+        """Over the last axis. An entry may stand for several keys, with a divergence `within`."""
+        (log_p, log_target), (log_q, log_guess) = _log_softmax(target), _log_softmax(guess)
+        p = jnp.exp(log_p)
+        terms = jnp.where(p == 0, 0, p * (log_p - log_q + within))
+        return cls(log_target, log_guess, terms.sum(axis=-1))
 
     def merge(self, other: "Totals") -> "Totals":
-        log_target = jnp.logaddexp(self.log_target, other.log_target)
-        gap = jnp.add(*(part.gap * share(part.log_target, log_target) for part in (self, other)))
-        return Totals(log_target, jnp.logaddexp(self.log_guess, other.log_guess), gap)
-
-    def divergence(self) -> jax.Array:
-        empty = self.log_target == -jnp.inf
-        return jnp.where(empty, 0, self.gap - self.log_target + self.log_guess)
+        return Totals.of(*(jnp.stack(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
     def slopes(self, target: jax.Array, guess: jax.Array) -> jax.Array:
         """The divergence's derivative by each score."""
         slope = share(guess, self.log_guess[..., None]) - share(target, self.log_target[..., None])
         return jnp.where(self.log_target[..., None] == -jnp.inf, 0, slope)
+
+
+def _log_softmax(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """And the log of the sum. Both are -inf where there is no key."""
+    top = logs.max(axis=-1, keepdims=True)
+    centred = logs - jnp.where(top == -jnp.inf, 0, top)
+    log_sum = jnp.log(jnp.maximum(jnp.exp(centred).sum(axis=-1, keepdims=True), 1))
+    return centred - log_sum, (top + log_sum)[..., 0]
 
 
 def score_cotangents(slopes: jax.Array, d_loss: jax.Array) -> jax.Array:

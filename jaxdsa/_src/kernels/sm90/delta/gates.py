@@ -66,7 +66,9 @@ class Gate(NamedTuple):
         d_log_decay = jnp.where(self.roles == CONTINUES, d_log_decay, 0.0)
         if self.slope is None:
             return d_log_decay, None
-        return d_log_decay * self.slope, d_log_decay * self.rate_slope
+        d_raw = d_log_decay * self.slope
+        # Where the gate is saturated, `rate_slope` may be infinite or NaN.
+        return d_raw, jnp.where(d_raw == 0, 0.0, d_log_decay * self.rate_slope)
 
 
 def as_exponents(log_decay: jax.Array) -> jax.Array:

@@ -1,0 +1,102 @@
+"""`load_layer` by name, through huggingface_hub, against a hub on this machine."""
+
+import hashlib
+import http.server
+import threading
+import time
+
+import chex
+import pytest
+from huggingface_hub import constants
+
+from jaxdsa.nnx import load_layer, save_layer
+from tests.checkpoints.support import save, write_index
+from tests.layers.support import by_name
+from tests.support import DATA
+
+COMMITS = {"main": "a" * 40, "tuned": "b" * 40}
+
+
+@pytest.fixture
+def failing(tmp_path, monkeypatch):
+    """Serves two revisions. The test fills this with an HTTP status for some files."""
+    statuses = {}
+    for (revision, commit), case in zip(COMMITS.items(), ["v32", "glm_dsa"], strict=True):
+        (tmp_path / commit).mkdir()
+        write_index(save(tmp_path / commit, case))
+        (tmp_path / revision).symlink_to(commit)
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            revision, name = self.path.split("/")[-2:]
+            file = tmp_path / revision / name
+            status = statuses.get(name, 200 if file.is_file() else 404)
+            content = file.read_bytes() if status == 200 else b""
+            self.send_response(status)
+            self.send_header("X-Repo-Commit", COMMITS.get(revision, revision))
+            self.send_header("ETag", hashlib.sha1(content).hexdigest())
+            self.send_header("Content-Length", str(len(content)))
+            if status == 404:
+                missing = "Entry" if file.parent.exists() else "Revision"
+                self.send_header("X-Error-Code", f"{missing}NotFound")
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(time, "sleep", lambda _: None)  # Between its retries.
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield statuses
+        server.shutdown()
+
+
+def test_a_revision(failing):
+    for revision, case in (None, "v32"), ("tuned", "glm_dsa"):
+        got = load_layer("someone/model", revision=revision)
+        chex.assert_trees_all_equal(by_name(got), by_name(load_layer(DATA / case)))
+    with pytest.raises(ValueError, match="Revision Not Found"):
+        load_layer("someone/model", revision="other")
+    with pytest.raises(ValueError, match="revision is for a model on the hub"):
+        load_layer(DATA / "v32", revision="main")
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors.index.json", "model-1.safetensors"]
+)
+def test_a_refusal_is_not_taken_for_a_missing_file(failing, name, status):
+    failing[name] = status
+    with pytest.raises(ValueError, match=rf"^.*hub did not give.*\b{status} .*$"):
+        load_layer("someone/model")
+
+
+def test_offline_mode_reads_the_cache_and_is_named(failing, tmp_path, monkeypatch):
+    failing["model.safetensors"] = 503  # So the cache does not learn that there is none.
+    want = by_name(load_layer("someone/model"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    chex.assert_trees_all_equal(by_name(load_layer("someone/model")), want)
+    next(tmp_path.glob("cache/*/snapshots/*/model-1.safetensors")).unlink()
+    with pytest.raises(ValueError, match=r"model-1\.safetensors: .*offline mode is on"):
+        load_layer("someone/model")
+
+
+def test_the_cache_is_never_changed(failing, tmp_path):
+    layer, snapshot = load_layer("someone/model"), next(tmp_path.glob("cache/*/snapshots/*"))
+    (tmp_path / "link").symlink_to(snapshot)
+    for folder in snapshot, tmp_path / "link":
+        with pytest.raises(ValueError, match="is in the Hugging Face cache"):
+            save_layer(layer, folder)
+    save_layer(layer, tmp_path / "own", source=snapshot)
+    chex.assert_trees_all_equal(by_name(load_layer(tmp_path / "own")), by_name(layer))
