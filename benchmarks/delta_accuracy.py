@@ -45,13 +45,13 @@ def stored_heads(folder):
     return meta["l2norm"], heads
 
 
-def one_key_heads(kind):
-    """One unit key for each head, written 256 times with a beta of 1 and a log decay of -0.01."""
+def one_key_heads(kind, log_decays):
+    """One unit key for each head, written 256 times with a beta of 1."""
     random, heads = np.random.default_rng(0), []
-    for _ in range(8):
+    for log_decay in log_decays:
         query, key, value, d_out = random.standard_normal((4, TOKENS, WIDTH))
         key = np.tile(key[0] / np.linalg.norm(key[0]), (TOKENS, 1))
-        gate, state = np.full(key.shape[: 1 + (kind == "kda")], -0.01), np.zeros((WIDTH, WIDTH))
+        gate, state = np.full(key.shape[: 1 + (kind == "kda")], log_decay), np.zeros((WIDTH, WIDTH))
         heads.append((query, key, value, gate, np.ones(TOKENS), state, d_out, state))
     return True, heads
 
@@ -105,7 +105,9 @@ def in_fla(normalize, *arrays):
 
 def cases():
     for kind in "gdn", "kda":
-        yield f"{kind}_one_key", *one_key_heads(kind)
+        yield f"{kind}_one_key", *one_key_heads(kind, [-0.01] * 8)
+        # With one decay for all, much depends on which way it happens to round.
+        yield f"{kind}_one_key_decays", *one_key_heads(kind, -np.geomspace(0.002, 0.05, HEADS))
         for folder in sorted(DATA.glob(f"{kind}_*")):
             if "layer" not in folder.name:
                 yield folder.name, *stored_heads(folder)

@@ -65,6 +65,7 @@ class _Smem(NamedTuple):
     full_barrier: Ref
     gate: Ref = None
     decayed: Ref = None
+    unit: Ref = None  # Q and K in float16, then K with a level's decay. It aliases the two above.
 
 
 def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions) -> Prepared:
@@ -73,7 +74,11 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
     per_channel = inputs.per_channel
 
     def delta_prepare(inputs: DeltaInputs, padded: Ref, *rest: Ref) -> None:
-        out, smem = Prepared(*rest[: len(out_type)]), _Smem(*rest[len(out_type) :])
+        out, buffers = Prepared(*rest[: len(out_type)]), rest[len(out_type) :]
+        if per_channel:
+            early, unit = buffers[-1]
+            buffers = *buffers[:-1], *early, unit
+        smem = _Smem(*buffers)
         chunk = Chunk.of_block(tokens, heads)
         for name in ("query", "key", "gate")[: 2 + per_channel]:
             source, target = getattr(inputs, name), getattr(smem, name)
@@ -90,7 +95,8 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
         tiles = *smem.query, *smem.key
         chunks.clear_padding(has_padding, inputs.roles.at[chunk.tokens], *tiles)
 
-        query_norm, key_norm = (_inverse_norm(x, options) for x in (smem.query, smem.key))
+        squares = [_sum_of_squares(x) for x in (smem.query, smem.key)]
+        query_norm, key_norm = (_inverse_norm(x, options) for x in squares)
         query_scale = query_norm * options.scale
         factors = [query_scale, beta * key_norm, key_norm]
         if per_channel:
@@ -103,7 +109,13 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
             set_scale_row(smem.scales, row, values)
         tma_store((smem.scales, chunk.entry(out.scales)))
 
-        a_qk, a_kk = _channel_pairs(smem) if per_channel else _head_pairs(decay, smem)
+        if per_channel:
+            lifts = [_float16_lift(x) for x in squares]
+            a_qk, a_kk = _channel_pairs(smem, lifts)
+            query_scale, key_norm = query_scale / lifts[0], key_norm / lifts[1]
+            set_scale_row(smem.scales, chunks.KEY_NORM, key_norm)
+        else:
+            a_qk, a_kk = _head_pairs(decay, smem)
         column_norm = by_column(smem.scales, chunks.KEY_NORM)
         write(tiles[0], times_rows(a_qk * column_norm, query_scale))
         tma_store((tiles[0], chunk.of(out.a_qk)))
@@ -111,7 +123,8 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
         if per_channel:
             write(tiles[1], a_kk)
             tma_store((tiles[1], chunk.of(out.a_kk)))
-        write(tiles[2], _ut_transform(times_rows(a_kk, beta), smem.fp16_tiles))
+        wy_inverse = _ut_transform(times_rows(a_kk, beta), smem.fp16_tiles)
+        write(tiles[2], _shape_rounding(wy_inverse, dtype, smem.fp16_tiles[1]))
         tma_store((tiles[2], chunk.of(out.wy_inverse)))
         tma_store_wait()
 
@@ -127,17 +140,25 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
         plgpu.Barrier(num_arrivals=2 * (2 + per_channel)),
     ]
     if per_channel:
-        scratch += [chunks.tile_buffers(2, inputs.gate.dtype)]
-        scratch += [chunks.tile_buffers(3, dtype)]
+        early = chunks.tile_buffers(2, inputs.gate.dtype), chunks.tile_buffers(3, dtype)
+        scratch += [plgpu.RefUnion(early, [chunks.tile_buffers(2, jnp.float16)] * 3)]
     launch = chunks.launch_over_chunks(delta_prepare, inputs.value, out_type, scratch, per_channel)
     return Prepared(*launch(inputs._replace(value=None), padded))
 
 
-def _inverse_norm(tiles: Ref, options: DeltaOptions) -> jax.Array:
-    if not options.normalize:
-        return full((TILE,), 1, PER_ROW)
+def _sum_of_squares(tiles: Ref) -> jax.Array:
     low, high = map(read, tiles)
-    return lax.rsqrt(sum_rows(low * low + high * high) + NORM_EPSILON)
+    return sum_rows(low * low + high * high)
+
+
+def _inverse_norm(squares: jax.Array, options: DeltaOptions) -> jax.Array:
+    return lax.rsqrt(squares + NORM_EPSILON) if options.normalize else full((TILE,), 1, PER_ROW)
+
+
+def _float16_lift(squares: jax.Array) -> jax.Array:
+    """The power of two that gives a row a length near 1,000: it is then exact in float16."""
+    bits = lax.bitcast_convert_type(1024 * lax.rsqrt(squares + 1e-30), jnp.int32)
+    return lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
 
 
 def _head_decays(log_decay: jax.Array, scales: Ref) -> tuple[jax.Array, jax.Array]:
@@ -185,29 +206,34 @@ def _decay_operands(
         tma_store(*copies)
 
 
-def _channel_pairs(smem: _Smem) -> tuple[jax.Array, jax.Array]:
-    """A_qk and A_kk with a decay per channel, which must be split between Q or K and Kᵀ.
+def _channel_pairs(smem: _Smem, lifts: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """A_qk and A_kk with a decay per channel, of Q and K times their rows' `lifts`.
 
-    For tokens i > j it is split at the middle of the smallest aligned block that holds both, so
-    that both factors are at most 1. Each block size takes one WGMMA.
+    The decay must be split between Q or K and Kᵀ. For tokens i > j it is split at the middle of the
+    smallest aligned block that holds both, so that both factors are at most 1. Each block size
+    takes one WGMMA, in float16: when keys repeat, T magnifies the rounding of A_kk.
     """
+    query, key, keys = smem.unit
 
     def add_level(level: jax.Array, pairs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         half, queries = lax.shift_right_logical(jnp.int32(TILE // 2), level), []
         for number in range(len(HALVES)):
             decay = decay_over(masks.spans(half), smem.fp16_tiles[number])
-            write(smem.decayed[number], read(smem.key[number]) * decay)
-            queries.append((read(smem.query[number]) * decay).astype(smem.query[0].dtype))
+            write(keys[number], read(key[number]) * decay)
+            queries.append((read(query[number]) * decay).astype(jnp.float16))
         plgpu.commit_smem()
         # Largest first, so that a pair keeps the product of its smallest block.
-        (row, column), keys = positions(), smem.decayed[:2]
+        row, column = positions()
         wanted = ((row >> 1) ^ (column >> 1)) & -half == 0
         products = (wgmma_halves(left, map(transposed, keys)) for left in (queries, keys))
         return tuple(jnp.where(wanted, new, old) for new, old in zip(products, pairs, strict=True))
 
     tma_store_wait()
+    for sources, targets, lift in zip((smem.query, smem.key), (query, key), lifts, strict=True):
+        for source, target in zip(sources, targets, strict=True):
+            write(target, times_rows(read(source), lift))
     a_qk, a_kk = lax.fori_loop(0, LEVELS, add_level, (full((TILE, TILE), 0, ACC_LAYOUT),) * 2)
-    plain = wgmma_halves(smem.query, map(transposed, smem.key))
+    plain = wgmma_halves(query, map(transposed, key))
     row, column = positions()
     own = jnp.where(column == row, plain, 0.0)
     return jnp.where(column < row, a_qk, own), jnp.where(column < row, a_kk, 0.0)
@@ -228,3 +254,14 @@ def _ut_transform(lower: jax.Array, scratch: Ref) -> jax.Array:
     row, column = positions()
     pairs = jnp.where(row == column, 1.0, jnp.where(row ^ column == 1, -lower, 0.0))
     return lax.fori_loop(1, LEVELS, join, plgpu.layout_cast(pairs, ACC_LAYOUT))
+
+
+def _shape_rounding(wy_inverse: jax.Array, dtype: Any, scratch: Ref) -> jax.Array:
+    """Turns T's rounding error E into T E, by changing its small entries to offset the large.
+
+    The recurrence multiplies that error by `I + lower`. When keys repeat, E would add up over the
+    chunk's tokens, and T E does not.
+    """
+    write(scratch, wy_inverse.astype(dtype).astype(jnp.float32) - wy_inverse)
+    plgpu.commit_smem()
+    return wgmma_sum([(wy_inverse.astype(scratch.dtype), scratch)], plus=wy_inverse)
