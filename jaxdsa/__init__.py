@@ -4,6 +4,7 @@ from jaxdsa._src.base.checks import checking_mode
 from jaxdsa._src.contracts.delta import DecayGate
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
+from jaxdsa._src.ops.dense.api import causal_attention
 from jaxdsa._src.ops.loss.api import indexer_loss
 from jaxdsa._src.ops.positions import positions_to_rows, rows_to_positions
 from jaxdsa._src.ops.remat import remat_policy
@@ -23,6 +24,7 @@ __all__ = [
     "Coordinates",
     "DecayGate",
     "InverseRope",
+    "causal_attention",
     "causal_mask",
     "checking_mode",
     "from_layout",

@@ -4,12 +4,16 @@ from jaxdsa._src.layers.linen import (
     CompressedSparseAttention,
     DeepSeekSparseAttention,
     GatedDeltaNet,
+    GroupedQueryAttention,
     KimiDeltaAttention,
+    MultiHeadLatentAttention,
 )
 
 __all__ = [
     "CompressedSparseAttention",
     "DeepSeekSparseAttention",
     "GatedDeltaNet",
+    "GroupedQueryAttention",
     "KimiDeltaAttention",
+    "MultiHeadLatentAttention",
 ]

@@ -6,9 +6,14 @@ from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
 from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig
 from jaxdsa._src.layers.delta import GatedDeltaNet, KimiDeltaAttention
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.dense_attention import GroupedQueryAttention, MultiHeadLatentAttention
+from jaxdsa._src.layers.dense_config import (
+    GroupedQueryAttentionConfig,
+    MultiHeadLatentAttentionConfig,
+)
 from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
-from jaxdsa._src.sequence.rope import Yarn
+from jaxdsa._src.sequence.rope import Llama3Scaling, Yarn
 
 __all__ = [
     "AttentionAux",
@@ -18,8 +23,13 @@ __all__ = [
     "DeepSeekSparseAttentionConfig",
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
+    "GroupedQueryAttention",
+    "GroupedQueryAttentionConfig",
     "KimiDeltaAttention",
     "KimiDeltaAttentionConfig",
+    "Llama3Scaling",
+    "MultiHeadLatentAttention",
+    "MultiHeadLatentAttentionConfig",
     "Yarn",
     "load_layer",
     "save_layer",

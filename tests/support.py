@@ -162,13 +162,13 @@ def check_topk(path, inputs, segment_ids=None, **options):
     return got
 
 
-def loss_case(path, segment_ids, heads=3, dim=24, index_heads=3, index_dim=8):
+def loss_case(path, segment_ids, heads=3, dim=24, index_heads=3, index_dim=8, key_heads=()):
     """The indexer's inputs, the attention's, and a cotangent. The ReLU's inputs are exact."""
     batch, tokens = segment_ids.shape
     query, key, weights = index_case(path, batch, tokens, index_heads, index_dim)
     teacher = (
         normal(0, batch, tokens, heads, dim, dtype=path.dtype),
-        normal(1, batch, tokens, dim, dtype=path.dtype),
+        normal(1, batch, tokens, *key_heads, dim, dtype=path.dtype),
     )
     weights = weights / (8 * (index_heads * index_dim) ** 0.5)
     return (query, key, weights), teacher, normal(2, batch, tokens)

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.transformers
 LAYERS = [
     *[(family, 2) for family in ("deepseek_v32", "glm_5", "qwen3_next", "qwen3_5_text")],
     *[(family, 1) for family in ("qwen3_5", "kimi_linear", "glm_5_3")],
+    *[(family, 3) for family in ("qwen3_next", "qwen3_5", "kimi_linear", "qwen3", "qwen3_moe")],
+    *[(family, 1) for family in ("llama", "llama_3", "qwen3", "deepseek_v3")],
     *[("deepseek_v4", number) for number in (1, 2, 3)],
 ]
 

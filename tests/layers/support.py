@@ -15,7 +15,9 @@ from jaxdsa.nnx import (
     DeepSeekSparseAttention,
     DeepSeekSparseAttentionConfig,
     GatedDeltaNetConfig,
+    GroupedQueryAttentionConfig,
     KimiDeltaAttentionConfig,
+    MultiHeadLatentAttentionConfig,
     Yarn,
 )
 from tests.support import assert_close, normal, on_ranks
@@ -86,6 +88,30 @@ def small_delta(kind, *, changes=None, **options):
     layer = new_layer(config, rngs=nnx.Rngs(0), **options)
     layer.A_log[...] /= 10  # Strong decay would hide a state that is lost between ranks.
     return layer
+
+
+DENSE_CONFIGS = {
+    "grouped": GroupedQueryAttentionConfig(
+        hidden_size=20,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=12,
+        partial_rotary_factor=0.5,
+        qk_norm="zero_centered",
+        attn_output_gate=True,
+    ),
+    "latent": MultiHeadLatentAttentionConfig(
+        **{
+            x.name: getattr(CONFIG, x.name)
+            for x in dataclasses.fields(MultiHeadLatentAttentionConfig)
+        }
+    ),
+}
+
+
+def small_dense(kind, *, changes=None, **options):
+    config = dataclasses.replace(DENSE_CONFIGS[kind], **changes or {})
+    return new_layer(config, rngs=nnx.Rngs(0), **options)
 
 
 def projections_of(layer):

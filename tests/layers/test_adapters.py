@@ -16,6 +16,7 @@ from tests.layers.support import (
     projections_of,
     results_and_gradients,
     small_delta,
+    small_dense,
     small_layer,
     small_v4,
 )
@@ -25,6 +26,8 @@ X, COTANGENT, IDS = normal(0, 1, 24, 20), normal(1, 1, 24, 20), segments([5, 17,
 LAYERS = {
     "v3.2": small_layer,
     "v4": functools.partial(small_v4, "sparse"),
+    "grouped": functools.partial(small_dense, "grouped"),
+    "latent": functools.partial(small_dense, "latent"),
     "gdn": functools.partial(small_delta, "gdn"),
     "kda": functools.partial(small_delta, "kda"),
 }
@@ -45,7 +48,16 @@ def check(got, want, factors, tolerance):
 
 @pytest.mark.parametrize(
     ("kind", "first"),
-    [("v3.2", 0), ("v4", 0), ("gdn", 0), slow("v3.2", 1), slow("v4", 1), slow("kda", 1)],
+    [
+        ("v3.2", 0),
+        ("v4", 0),
+        ("gdn", 0),
+        slow("v3.2", 1),
+        slow("v4", 1),
+        slow("kda", 1),
+        slow("grouped", 0),
+        slow("latent", 1),
+    ],
 )
 def test_adapters_equal_the_merged_weights(kind, first):
     """The two forms take turns, from one or the other."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxdsa
 from jaxdsa import reference
+from jaxdsa._src.ops.loss import patches
 from jaxdsa._src.ops.loss.terms import Totals
 from tests.support import (
     KERNELS_FP16,
@@ -165,3 +166,19 @@ def test_totals_of_large_logs_merge_without_drift():
     halves = (Totals.of(target[:, x] - 1e4, guess[:, x] + 1e4) for x in np.s_[:9, 9:])
     # The halves' own logs are now rounded to 2^-10.
     assert_close(Totals.merge(*halves).divergence, want, 2**-10)
+
+
+@pytest.mark.parametrize(("dense", "key_heads"), [(True, 2), (False, 3)])
+def test_keys_with_heads(path, dense, key_heads):
+    ids = segments([140, -3, 9], [1, 151])
+    indexer, teacher, cotangent = loss_case(path, ids, heads=6, key_heads=(key_heads,))
+    for x in *indexer, *teacher:
+        x[ids == 0] = np.nan
+    indices = None if dense else np.random.default_rng(0).integers(-1, 140, (2, 152, 7), np.int32)
+    check_loss(path, indexer, teacher, cotangent, indices, ids)
+
+
+def test_the_dense_loss_over_several_patches_that_divide_nothing(path, monkeypatch):
+    monkeypatch.setattr(patches, "_SIDE", 128)
+    ids = segments([290, -3, 8], [1, 100, 200])
+    check_loss(path, *loss_case(path, ids, key_heads=(3,)), None, ids)

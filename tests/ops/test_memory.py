@@ -42,6 +42,10 @@ def operation(name, path, tokens, **placement):
             gradient(functools.partial(jaxdsa.sparse_mla, scale=1, **options), 2),
             (*teacher, indices),
         ),
+        "dense attention": (
+            gradient(functools.partial(jaxdsa.causal_attention, **options), 3),
+            (teacher[0], array(2, DIM), array(2, DIM)),
+        ),
         "sparse loss": (gradient(loss, 3), (*indexer, *teacher, indices)),
         "dense loss": (gradient(functools.partial(loss, dense=True), 3), (*indexer, *teacher)),
     }[name]
@@ -53,7 +57,8 @@ def temporary_bytes(name, path, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", ["selection", "attention", "sparse loss", "dense loss", "warm-up layer"]
+    "name",
+    ["selection", "attention", "dense attention", "sparse loss", "dense loss", "warm-up layer"],
 )
 @pytest.mark.slow
 def test_temporaries_are_linear_in_the_tokens(path, name):

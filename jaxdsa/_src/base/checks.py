@@ -49,6 +49,11 @@ def check_same_dtype(**arrays: Any) -> None:
         raise ValueError(f"{' and '.join(arrays)} must have one type, but {seen}. Cast one.")
 
 
+def check_groups(heads: int, key_heads: int, name: str) -> None:
+    if heads % key_heads:
+        raise ValueError(f"{name} must divide the query's {heads} heads, got {key_heads}.")
+
+
 def check_integer(name: str, value: Any, minimum: int | None = 1) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or (minimum is not None and value < minimum):

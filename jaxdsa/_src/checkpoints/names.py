@@ -55,7 +55,9 @@ class Stored(NamedTuple):
 
 
 def prefixes(layer: int, mtp_number: int | None) -> list[str]:
-    blocks = [f"layers.{layer}"] + ([] if mtp_number is None else [f"mtp.{mtp_number}"])
+    blocks = [f"layers.{layer}"] + (
+        [] if mtp_number is None else [f"mtp.{mtp_number}", f"mtp.layers.{mtp_number}"]
+    )
     return [
         f"{model}{block}.{module}."
         for model in ("model.", "model.language_model.", "language_model.", "")

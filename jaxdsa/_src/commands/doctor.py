@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
+from jaxdsa._src.ops.dense.api import causal_attention
 from jaxdsa._src.ops.implementation import obstacle_here
 from jaxdsa._src.ops.loss.api import indexer_loss
 from jaxdsa._src.ops.topk.api import indexer_topk
@@ -91,6 +92,7 @@ def _checks() -> dict[str, _Check]:
     indexer = {"query": whole(4, 128), "key": whole(128), "weights": whole(4) / 64}
     student = {f"index_{name}": array for name, array in indexer.items()}
     teacher = {"query": normal(4, 576), "kv": normal(576)}
+    grouped = {"query": normal(4, 128), "key": normal(2, 128), "value": normal(2, 128)}
     selected = {"indices": random.integers(-1, _TOKENS, (1, _TOKENS, 20), np.int32), "scale": 0.04}
 
     def delta(*channels: int) -> _Check:
@@ -105,6 +107,7 @@ def _checks() -> dict[str, _Check]:
             sparse_mla, attention.sparse_mla, teacher, selected | {"value_dim": 512}
         ),
         "indexer_loss": _Check(indexer_loss, attention.indexer_loss, student, teacher | selected),
+        "causal_attention": _Check(causal_attention, attention.causal_attention, grouped, packed),
         "gated_delta_rule, GDN": delta(),
         "gated_delta_rule, KDA": delta(128),
     }

@@ -4,11 +4,13 @@ from typing import Any, Protocol
 
 import jax
 
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Ranges, Selection
 
 
 class LossBackend(Protocol):
-    """For listed keys. Results per slot are [B, T, K], and arbitrary where a slot holds no key."""
+    """Results are [B, T, K] for listed keys, and [B, T, S] for a patch, in which each query sees a
+    range as in `DenseBackend`. Both are arbitrary where a query has no key.
+    """
 
     def declines(self, dtype: Any, *, key_dim: int, index_dim: int) -> str | None: ...
 
@@ -41,3 +43,23 @@ class LossBackend(Protocol):
         repeatable: bool,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The gradients of `index_scores` for query, key and weights, in float32."""
+
+    def patch_log_targets(
+        self, query: jax.Array, key: jax.Array, ranges: Ranges, lse: jax.Array, /, *, scale: float
+    ) -> jax.Array:
+        """As `log_targets`, for keys with heads."""
+
+    def patch_scores(
+        self, query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array, /
+    ) -> jax.Array: ...
+
+    def patch_gradients(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        ranges: Ranges,
+        weights: jax.Array,
+        d_scores: jax.Array,
+        /,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """All inputs are finite, and `d_scores` is 0 outside the ranges. It is repeatable."""

@@ -11,6 +11,7 @@ from jaxdsa._src.base.checks import as_indices, check_choice
 from jaxdsa._src.layers.base import AttentionAux, Layer
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
 from jaxdsa._src.ops.attention.merge import share
+from jaxdsa._src.ops.dense.core import DenseOptions
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence, loss_options
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
 
     stage: Stage
     attention: AttentionOptions
+    dense: DenseOptions | None  # If this stage attends with expanded heads.
     topk: TopkOptions | None
     loss: LossOptions | None
 
@@ -56,21 +58,26 @@ class Plan(NamedTuple):
         shards: Shards[Any],
         indexer: Indexer,
         teacher: Teacher,
+        query: jax.Array,
         indices: jax.Array | None,
         attended: Selection,
         *,
-        has_other_keys: bool,
+        has_other_keys: bool = False,
     ) -> AttentionAux:
-        """`has_other_keys`: the teacher's LSE also covers keys that the indexer does not rank."""
+        """`query` is for the rows of `teacher.kv` as they are.
+
+        `has_other_keys`: the teacher's LSE also covers keys that the indexer does not rank.
+        """
         loss = captured = None
         if self.loss is not None:
             loss = divergence(shards, indexer, teacher, attended, self.loss)
         if self.stage == "warmup":
-            query, kv, whole = lax.stop_gradient(teacher)
+            query, kv, whole = lax.stop_gradient((query, teacher.kv, teacher.lse))
             if has_other_keys:
                 _, whole = attend(shards, query, kv, attended, options=self.attention)
             _, part = attend(shards, query, kv, Selection(indices), options=self.attention)
-            captured = lax.pmean(share(part, whole).mean(axis=-1), shards.head_axes)
+            shares = jnp.minimum(share(part, whole), 1)  # Expanded heads round differently.
+            captured = lax.pmean(shares.mean(axis=-1), shards.head_axes)
         return AttentionAux(indices, loss, captured)
 
 
@@ -161,4 +168,8 @@ class AttentionLayer(Layer):
                 (dtype, dtype), dim, config.index_head_dim, scale, wanted, self.repeatable
             )
         attention = attention_options(dtype, dim, value_dim, scale, wanted, self.repeatable)
-        return Plan(self.stage, attention, topk, loss)
+        dense = self._dense_options(dtype) if self.stage in ("warmup", "dense") else None
+        return Plan(self.stage, attention, dense, topk, loss)
+
+    def _dense_options(self, dtype: Any) -> DenseOptions | None:
+        return None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.checks import Shapes, check_choice
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.projections import check_split, split_of
@@ -34,6 +35,19 @@ class AttentionAux(NamedTuple):
     captured: jax.Array | None = None
 
 
+class ZeroCenteredNorm(nnx.Module):
+    """An RMS norm that scales by one more than its parameter. The sum is not rounded."""
+
+    def __init__(self, scale: nnx.Param, epsilon: float) -> None:
+        self.scale, self.epsilon = scale, epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(wide_type(x.dtype))
+        unit = wide * lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
+        scale = lax.broadcast_to_rank(self.scale[...].astype(wide.dtype), x.ndim)
+        return (unit * (1 + scale)).astype(x.dtype)
+
+
 @dataclasses.dataclass
 class Parts:
     """Makes a layer's submodules with its types, and hands each projection its metadata."""
@@ -52,6 +66,9 @@ class Parts:
 
     def rms_norm(self, width: int) -> nnx.RMSNorm:
         return nnx.RMSNorm(width, epsilon=self.epsilon, **self._common())
+
+    def zero_centered_norm(self, width: int) -> ZeroCenteredNorm:
+        return ZeroCenteredNorm(self.zeros(width), self.epsilon)
 
     def layer_norm(self, width: int, epsilon: float) -> nnx.LayerNorm:
         return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, **self._common())
@@ -141,7 +158,7 @@ class Layer(nnx.Module):
             raise ValueError(
                 f"The {count} {what} must be split evenly over the {parts} devices of "
                 f"{shards.head_axes}. Inside your own shard_map, split these parameters by head: "
-                f"{', '.join(self._SPLIT_BY_HEAD)}."
+                f"{', '.join(name for name in self._SPLIT_BY_HEAD if hasattr(self, name))}."
             )
         return count // parts
 

@@ -1,6 +1,5 @@
 """The attention layer of DeepSeek-V4."""
 
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -109,7 +108,7 @@ class CompressedSparseAttention(AttentionLayer):
         )
 
         if self.compressor is None:
-            out, _ = run(dataclasses.replace(shards, axis=None), query, *window)
+            out, _ = run(shards.alone(), query, *window)
         else:
             groups = Groups.of(shards, tokens.segment_ids, ratio_of(config))
             pooling = Pooling.of(shards, groups, tokens, config)
@@ -125,7 +124,7 @@ class CompressedSparseAttention(AttentionLayer):
             if indexer is not None:
                 teacher = Teacher(query, rows, lse)
                 aux = plan.aux(
-                    groups.shards, indexer, teacher, indices, attended, has_other_keys=True
+                    groups.shards, indexer, teacher, query, indices, attended, has_other_keys=True
                 )
 
         if not self.save_one_output:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
-from jaxdsa._src.layers import compressed_attention, delta, sparse_attention
+from jaxdsa._src.layers import compressed_attention, delta, dense_attention, sparse_attention
 from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.layers.base import AttentionAux, parameters_by_name
 from jaxdsa._src.ops.implementation import Implementation
@@ -74,6 +74,22 @@ class CompressedSparseAttention(_Layer):
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
     _NNX = compressed_attention.CompressedSparseAttention
+
+
+class GroupedQueryAttention(_Layer):
+    """`jaxdsa.nnx.GroupedQueryAttention`, with the same parameters under the same names."""
+
+    repeatable: bool = dataclasses.field(default=False, kw_only=True)
+
+    _NNX = dense_attention.GroupedQueryAttention
+
+
+class MultiHeadLatentAttention(_Layer):
+    """`jaxdsa.nnx.MultiHeadLatentAttention`, with the same parameters under the same names."""
+
+    repeatable: bool = dataclasses.field(default=False, kw_only=True)
+
+    _NNX = dense_attention.MultiHeadLatentAttention
 
 
 class GatedDeltaNet(_Layer):

@@ -1,6 +1,6 @@
 """The attention layer of DeepSeek-V3.2 and GLM-5."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,22 @@ from jax import lax
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.indexer import LightningIndexer
-from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
+from jaxdsa._src.layers.latent import LatentLayer
+from jaxdsa._src.layers.projections import project, project_groups
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, dense_options
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss.core import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate, rotate_last
 from jaxdsa._src.sequence.selection import Selection
 
+# The dense stages expand heads up to this width. Wider ones save little over the absorbed form.
+_WIDEST_EXPANDED = 256
 
-class DeepSeekSparseAttention(AttentionLayer):
+
+class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
     """Multi-head latent attention, in absorbed form, over the keys that an indexer selects.
 
     The input is the block's normalised one, and the residual connection is yours to add. The
@@ -47,7 +51,6 @@ class DeepSeekSparseAttention(AttentionLayer):
 
     config: DeepSeekSparseAttentionConfig
     _CONFIG = DeepSeekSparseAttentionConfig
-    _SPLIT_BY_HEAD: ClassVar = {"q_b_proj": "_ H", "kv_b_proj": "_ H", "o_proj": "H"}
 
     def __init__(
         self,
@@ -64,15 +67,7 @@ class DeepSeekSparseAttention(AttentionLayer):
     ) -> None:
         super().__init__(config, dtype, cp, implementation, stage, repeatable)
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.latent_norm_eps)
-        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
-        plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        self.q_a_proj = parts.linear("q_a_proj", hidden, config.q_lora_rank)
-        self.q_a_layernorm = parts.rms_norm(config.q_lora_rank)
-        self.q_b_proj = parts.linear("q_b_proj", config.q_lora_rank, heads * (plain + rotary))
-        self.kv_a_proj_with_mqa = parts.linear("kv_a_proj_with_mqa", hidden, latent + rotary)
-        self.kv_a_layernorm = parts.rms_norm(latent)
-        self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value))
-        self.o_proj = parts.linear("o_proj", heads * value, hidden)
+        self._add_projections(parts)
         self.indexer = LightningIndexer(config, parts) if config.has_indexer else None
         parts.check_metadata_was_used()
 
@@ -87,46 +82,30 @@ class DeepSeekSparseAttention(AttentionLayer):
                 "layer that has one."
             )
 
-    def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
-        config, x = self.config, tokens.x
-        frequencies = rope_frequencies(config.qk_rope_head_dim, config.rope_theta, config.yarn)
-        angles = rope_angles(tokens.positions, frequencies)
-        key_map, value_map = self._head_maps(shards, x.dtype)
-        query_latent = self.q_a_layernorm(project(self.q_a_proj, x))
-        query, kv = self._absorbed_query(query_latent, key_map, angles), self._keys(x, angles)
+    def _dense_options(self, dtype: Any) -> DenseOptions | None:
+        if max(self._head_widths) > _WIDEST_EXPANDED:
+            return None
+        (dim, value_dim), scale = self._head_widths, self.config.softmax_scale
+        return dense_options(dtype, dim, value_dim, scale, self.implementation, self.repeatable)
 
-        indexer = self.indexer(x, query_latent, angles) if self._uses_indexer else None
+    def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
+        x, ids = tokens.x, tokens.segment_ids
+        found = self._latents(shards, x, tokens.positions)
+        indexer = self.indexer(x, found.query_latent, found.angles) if self._uses_indexer else None
         visible = Selection(
-            ranges=(shards.visible_rows(tokens.segment_ids),),
-            longest_ranges=(shards.layout.length,),
+            ranges=(shards.visible_rows(ids),), longest_ranges=(shards.layout.length,)
         )
         indices, attended = plan.choose_keys(shards, indexer, visible, tokens.indices)
-        out, lse = attend(shards, query, kv, attended, options=plan.attention)
-        y = project(self.o_proj, lax.collapse(project_groups(out, value_map), 2))
+        absorbed, kv = found.absorbed_query, found.kv
+        if plan.dense is None:
+            out, lse = attend(shards, absorbed, kv, attended, options=plan.attention)
+            out, teacher = project_groups(out, found.value_map), Teacher(absorbed, kv, lse)
+        else:
+            out, lse = attend_densely(
+                shards, found.query, kv, ids, expand=found.expand, options=plan.dense
+            )
+            teacher = Teacher(found.query, kv, lse, found.expand)
+        y = project(self.o_proj, lax.collapse(out, 2))
         if indexer is None:
             return y, AttentionAux()
-        teacher = Teacher(query, kv, lse)
-        return y, plan.aux(shards, indexer, teacher, indices, attended, has_other_keys=False)
-
-    def _head_maps(self, shards: Shards, dtype: Any) -> list[jax.Array]:
-        """From the latent to this rank's keys, and to its values: [latent, head, width]."""
-        config, maps = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)
-        width = config.qk_nope_head_dim + config.v_head_dim
-        heads = self._own_share(shards, "heads", config.num_attention_heads, width, maps.shape[1])
-        return jnp.split(maps.reshape(-1, heads, width), [config.qk_nope_head_dim], axis=-1)
-
-    def _absorbed_query(
-        self, latent: jax.Array, key_map: jax.Array, angles: jax.Array
-    ) -> jax.Array:
-        (width, heads, plain), rotary = key_map.shape, self.config.qk_rope_head_dim
-        query = project(self.q_b_proj, latent).reshape(*latent.shape[:2], heads, -1)
-        # The rotary channels pass through an identity: joining them on would copy the whole query.
-        passing = jnp.pad(jnp.eye(rotary, dtype=key_map.dtype), ((width, 0), (plain, 0)))
-        maps = jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None]
-        return project_groups(rotate_last(query, angles), maps.transpose(2, 1, 0))
-
-    def _keys(self, x: jax.Array, angles: jax.Array) -> jax.Array:
-        latent, rotary = jnp.split(
-            project(self.kv_a_proj_with_mqa, x), [self.config.kv_lora_rank], axis=-1
-        )
-        return jnp.concatenate([self.kv_a_layernorm(latent), rotate(rotary, angles)], axis=-1)
+        return y, plan.aux(shards, indexer, teacher, absorbed, indices, attended)

@@ -53,9 +53,7 @@ class DeepSeekSparseAttentionConfig:
 
     @property
     def softmax_scale(self) -> float:
-        """From a head's width before absorption."""
-        factor = 1.0 if self.yarn is None else self.yarn.logit_factor
-        return factor * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+        return latent_softmax_scale(self)
 
     @classmethod
     def deepseek_v32(cls) -> Self:
@@ -83,6 +81,12 @@ class DeepSeekSparseAttentionConfig:
         """
         selects = owns_indexer(check_integer("layer", layer, minimum=0), frequency=4, offset=3)
         return dataclasses.replace(cls.glm_5(), rope_theta=8e6, has_indexer=selects)
+
+
+def latent_softmax_scale(config: Any) -> float:
+    """From a head's width before absorption."""
+    factor = 1.0 if config.yarn is None else config.yarn.logit_factor
+    return factor * (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
 
 
 def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:

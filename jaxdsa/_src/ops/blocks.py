@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.sequence.selection import Selection, used_span
+from jaxdsa._src.sequence.selection import Ranges, Selection, used_span
 
 State = TypeVar("State")
 
@@ -121,3 +121,27 @@ def fold_windows(
 
     most = jnp.max(sum(count for _, count in runs))
     return lax.fori_loop(0, -(-most // width), step, varying_like(state, selection))
+
+
+def fold_tiles(
+    visit: Callable[[State, jax.Array, Ranges], State],
+    state: State,
+    ranges: Ranges,
+    keys: int,
+    width: int,
+) -> State:
+    """Folds `visit(state, first key, ranges within the tile)` over the tiles that a block sees."""
+    start, stop = ranges
+    lowest, highest = (
+        jnp.where(start < stop, start, keys).min(),
+        jnp.where(start < stop, stop, 0).max(),
+    )
+
+    def step(number: jax.Array, state: State) -> State:
+        # The last tile is moved back to fit, and leaves out what the one before has held.
+        edge = lowest + number * width
+        first = jnp.minimum(edge, keys - width)
+        low, high = (jnp.clip(bound, edge, first + width) - first for bound in ranges)
+        return visit(state, first, (low, high))
+
+    return lax.fori_loop(0, -((lowest - highest) // width), step, varying_like(state, ranges))

@@ -28,12 +28,9 @@ def fetch_rows(
 
     owner, slot = sources(rank)
     fetched = jax.tree.map(lambda x: take_rows(x, slot), tree)
-    shortest_piece = layout.shard_length // layout.most_pieces if layout.offsets is None else 1
-    capacity = min(layout.shard_length, layout.most_pieces * reach)
-    farthest = min(-(-reach // shortest_piece), shards.count - 1)
-    distances = {sign * step % shards.count for step in range(1, farthest + 1) for sign in (1, -1)}
+    distances, capacity = parcels(layout, reach)
 
-    for distance in sorted(distances):
+    for distance in distances:
         their_owner, their_slot = sources(rank + distance)
         running = jnp.cumsum(their_owner == rank, axis=1, dtype=jnp.int32)
         packed = take_rows(their_slot, count_below(running, jnp.arange(1, capacity + 1)[None]))
@@ -46,6 +43,15 @@ def fetch_rows(
             fetched,
         )
     return fetched
+
+
+def parcels(layout: Layout, reach: int) -> tuple[list[int], int]:
+    """How far round the ring each parcel of a rank goes, and the rows that one holds."""
+    shortest_piece = layout.shard_length // layout.most_pieces if layout.offsets is None else 1
+    count = layout.num_shards
+    farthest = min(-(-reach // shortest_piece), count - 1)
+    distances = {sign * step % count for step in range(1, farthest + 1) for sign in (1, -1)}
+    return sorted(distances), min(layout.shard_length, layout.most_pieces * reach)
 
 
 def where_tokens(condition: jax.Array, x: jax.Array, otherwise: Any) -> jax.Array:

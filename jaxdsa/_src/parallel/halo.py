@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.parallel.fetch import fetch_rows, where_tokens
+from jaxdsa._src.parallel.fetch import fetch_rows, parcels, where_tokens
 from jaxdsa._src.parallel.layouts import count_below, take_rows
 from jaxdsa._src.parallel.shards import Shards
 
@@ -19,6 +19,12 @@ class Halo:
 
     shards: Shards
     reach: int
+
+    @property
+    def moves_less_than_a_ring(self) -> bool:
+        layout = self.shards.layout
+        distances, capacity = parcels(layout, self.reach)
+        return len(distances) * capacity < layout.length - layout.shard_length
 
     def extend(self, tree: Tree) -> Tree:
         if self.shards.axis is None:

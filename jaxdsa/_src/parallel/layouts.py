@@ -153,8 +153,12 @@ def take_rows(x: Array, rows: Array) -> Array:
 
 def count_below(ascending: Array, values: Array) -> Array:
     """For each of `values[b]`, how many of `ascending[b]` are smaller."""
-    count = _per_batch_row(lambda xp, row, values: xp.searchsorted(row, values), ascending, values)
-    return count.astype(np.int32)
+
+    def search(xp: Any, row: Array, values: Array) -> Array:
+        # As a loop, a GPU would launch kernels for each of its steps.
+        return xp.searchsorted(row, values, **({"method": "scan_unrolled"} if xp is jnp else {}))
+
+    return _per_batch_row(search, ascending, values).astype(np.int32)
 
 
 def _per_batch_row(function: Callable[[Any, Array, Array], Array], a: Array, b: Array) -> Array:

@@ -42,6 +42,10 @@ class Shards(Generic[Rows]):
     def join_pieces(self: "Shards[Layout]", x: jax.Array) -> jax.Array:
         return x.reshape(len(x) // self.pieces, -1, *x.shape[2:])
 
+    def alone(self) -> "Shards[Rows]":
+        """For work on rows that this rank has already."""
+        return dataclasses.replace(self, axis=None)
+
     def mine(self, whole: jax.Array) -> jax.Array:
         """This rank's shard of an array in original order."""
         return whole if self.axis is None else take_rows(whole, self.layout.rows(self.rank))

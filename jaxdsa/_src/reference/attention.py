@@ -1,4 +1,4 @@
-"""Sparse attention and its indexer as their formulas, with ordinary autodiff.
+"""Dense and sparse attention and the indexer as their formulas, with ordinary autodiff.
 
 These hold whole `[T, K, D]` and `[T, S]` arrays, so they suit small inputs. They compute in
 float32, or in float64 if given it, and share no code with the fast paths.
@@ -10,6 +10,33 @@ import jax
 import jax.numpy as jnp
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+def causal_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    scale: float | None = None,
+    segment_ids: jax.Array | None = None,
+    window: int | None = None,
+    sinks: jax.Array | None = None,
+    return_lse: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """The reference for `jaxdsa.causal_attention`."""
+    (batch, tokens, heads, dim), dtype = query.shape, query.dtype
+    sees = _visible(segment_ids, (batch, tokens), tokens, 1)
+    if window is not None:
+        sees &= ~jnp.tri(tokens, k=-min(window, tokens), dtype=bool)[None]
+    real = sees.any(axis=-1)[..., None, None]
+    query, key, value = (
+        jnp.where(real, _widen(x), 0).repeat(heads // x.shape[2], axis=2)
+        for x in (query, key, value)
+    )
+    logits = (scale or dim**-0.5) * _einsum("bthd,bshd->bths", query, key)
+    weights, lse = _softmax_with_sinks(jnp.where(sees[:, :, None], logits, -jnp.inf), sinks)
+    out = jnp.where(real, _einsum("bths,bshd->bthd", weights, value), 0).astype(dtype)
+    return (out, lse) if return_lse else out
 
 
 def sparse_mla(
@@ -27,11 +54,8 @@ def sparse_mla(
     keys, valid = _gather(_widen(kv), indices)
     has_keys = valid.any(axis=-1)[..., None, None]
     logits = scale * _einsum("bthd,btkd->bthk", jnp.where(has_keys, _widen(query), 0), keys)
-    logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
-    sink = -jnp.inf if sinks is None else _widen(sinks)[None, None, :, None]
-    logits = jnp.concatenate([logits, sink + jnp.zeros_like(logits[..., :1])], axis=-1)
-    log_weights, lse = _log_softmax(logits)
-    out = _einsum("bthk,btkd->bthd", jnp.exp(log_weights[..., :-1]), keys[..., :value_dim])
+    weights, lse = _softmax_with_sinks(jnp.where(valid[:, :, None], logits, -jnp.inf), sinks)
+    out = _einsum("bthk,btkd->bthd", weights, keys[..., :value_dim])
     if inverse_rope is not None:
         out = _turn_back(out, *inverse_rope)
     out = jnp.where(has_keys, out, 0).astype(query.dtype)
@@ -79,8 +103,10 @@ def indexer_loss(
         indices = jnp.where(visible, jnp.arange(kv.shape[1])[None, None], -1)
     if segment_ids is not None:
         indices = jnp.where(segment_ids[..., None] != 0, indices, -1)
-    keys, valid = _gather(_widen(kv), indices)
-    logits = scale * _einsum("bthd,btkd->bthk", _widen(query), keys)
+    keys, valid = _gather(_widen(kv).reshape(*kv.shape[:2], -1), indices)
+    keys = keys.reshape(*indices.shape, -1, query.shape[3])
+    groups = _widen(query).reshape(*query.shape[:2], keys.shape[3], -1, query.shape[3])
+    logits = scale * jax.lax.collapse(_einsum("btjgd,btkjd->btjgk", groups, keys), 2, 4)
     logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
     per_head = _log_softmax(logits)[0] if lse is None else logits - _from_lowest(lse)[..., None]
     summed = jnp.where(valid, jax.nn.logsumexp(per_head, axis=2), -jnp.inf)
@@ -96,6 +122,14 @@ def indexer_loss(
     return (jnp.exp(log_target) * jnp.where(log_target > -jnp.inf, log_target - log_guess, 0)).sum(
         -1
     )
+
+
+def _softmax_with_sinks(logits: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The keys' weights [B, T, H, K], and the LSE."""
+    sink = -jnp.inf if sinks is None else _widen(sinks)[None, None, :, None]
+    logits = jnp.concatenate([logits, sink + jnp.zeros_like(logits[..., :1])], axis=-1)
+    log_weights, lse = _log_softmax(logits)
+    return jnp.exp(log_weights[..., :-1]), lse
 
 
 def _from_lowest(lse: jax.Array) -> jax.Array:

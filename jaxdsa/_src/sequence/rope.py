@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with YaRN."""
+"""Rotary position embeddings, and their stretches."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.base.checks import check_positive
+from jaxdsa._src.base.checks import check_positive, check_sizes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,26 @@ class Yarn:
         return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))) ** 2
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """Llama 3's stretch of the slow rotary frequencies.
+
+    Attributes:
+      factor: By how much the slowest pairs are slowed.
+      original_length: The context before it was extended.
+      low_freq_factor: Pairs that turn less often than this within it are slowed by all of that.
+      high_freq_factor: Pairs that turn more often than this are kept.
+    """
+
+    factor: float
+    original_length: int
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_sizes(self)
+
+
 class InverseRope(NamedTuple):
     """Turns the last R channels of an attention's output back by the query's position.
 
@@ -53,19 +73,27 @@ class InverseRope(NamedTuple):
     frequencies: jax.Array
 
 
-def rope_frequencies(width: int, theta: float, yarn: Yarn | None = None) -> np.ndarray:
+def rope_frequencies(
+    width: int, theta: float, stretch: Yarn | Llama3Scaling | None = None
+) -> np.ndarray:
     """float32 [width / 2]."""
     pair = np.arange(width // 2)
     frequencies = theta ** (-2 * pair / width)
-    if yarn is not None:
+    if stretch is None:
+        return frequencies.astype(np.float32)
+    if isinstance(stretch, Yarn):
         fast, slow = (
-            width * math.log(yarn.original_length / (2 * math.pi * turns)) / (2 * math.log(theta))
-            for turns in (yarn.beta_fast, yarn.beta_slow)
+            width
+            * math.log(stretch.original_length / (2 * math.pi * turns))
+            / (2 * math.log(theta))
+            for turns in (stretch.beta_fast, stretch.beta_slow)
         )
         low, high = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
         slowed = np.clip((pair - low) / (high - low or 0.001), 0, 1)
-        frequencies = frequencies * (1 - slowed + slowed / yarn.factor)
-    return frequencies.astype(np.float32)
+    else:
+        turns = stretch.original_length * frequencies / (2 * math.pi)
+        slowed = np.interp(turns, [stretch.low_freq_factor, stretch.high_freq_factor], [1, 0])
+    return (frequencies * (1 - slowed + slowed / stretch.factor)).astype(np.float32)
 
 
 def rope_angles(positions: jax.Array, frequencies: np.ndarray | jax.Array) -> jax.Array:

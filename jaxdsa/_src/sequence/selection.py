@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.base.checks import check_values
 
+Ranges = tuple[jax.Array, jax.Array]  # Each query sees the rows from the first up to the second.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -23,26 +25,36 @@ class Selection:
     """
 
     indices: jax.Array | None = None
-    ranges: tuple[tuple[jax.Array, jax.Array], ...] = ()
+    ranges: tuple[Ranges, ...] = ()
     longest_ranges: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     usual_count: int | None = dataclasses.field(default=None, metadata={"static": True})
     maybe_shuffled: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def folded(self, num_rows: int) -> "Selection":
         """With the batch folded into both queries and rows, and -1 for every ignored entry."""
-        batch = len(jax.tree.leaves(self)[0])
-        if batch * num_rows >= 2**31:
-            raise ValueError(
-                f"A device's batch may hold fewer than 2^31 keys, got {batch} x {num_rows}. "
-                "Split the batch."
-            )
-        first_row = num_rows * jnp.arange(batch, dtype=jnp.int32)[:, None]
-        indices = self.indices
+        first_row, indices = first_rows(len(jax.tree.leaves(self)[0]), num_rows), self.indices
         if indices is not None:
             valid = (indices >= 0) & (indices < num_rows)
             indices = jnp.where(valid, indices + first_row[..., None], -1)
         ranges = jax.tree.map(lambda bound: bound + first_row, self.ranges)
         return jax.tree.map(fold_batch, dataclasses.replace(self, indices=indices, ranges=ranges))
+
+
+def first_rows(batch: int, num_rows: int) -> jax.Array:
+    """[B, 1]: where each batch row's keys begin, once the batch is folded into them."""
+    if batch * num_rows >= 2**31:
+        raise ValueError(
+            f"A device's batch may hold fewer than 2^31 keys, got {batch} x {num_rows}. "
+            "Split the batch."
+        )
+    return num_rows * jnp.arange(batch, dtype=jnp.int32)[:, None]
+
+
+def as_mask(ranges: Ranges, rows: int) -> jax.Array:
+    """bool [..., rows]."""
+    start, stop = (bound[..., None] for bound in ranges)
+    row = jax.lax.broadcasted_iota(jnp.int32, (*start.shape[:-1], rows), start.ndim - 1)
+    return (start <= row) & (row < stop)
 
 
 def only_visible(rows: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:

@@ -211,3 +211,23 @@ def keep_columns(dtype):
     edges = np.int32([[0, 0, 64], [64, 0, 64]])
     start, stop = jnp.sort(integers(0, 65, 2, 64), axis=0).at[:, :3].set(edges)
     return in_registers("keep_columns", dtype, start, stop)
+
+
+def mask_logits():
+    return in_registers("mask_logits", "float32", *jnp.sort(integers(-9, 75, 2, 64), axis=0))
+
+
+def tma_add():
+    start, update = (jnp.asarray(normal(seed, 64, 64)) for seed in range(2))
+
+    def body(target, update, tile):
+        tile[...] = load_small(update, ACC_LAYOUT)
+        plgpu.commit_smem()
+        ptx.tma_add(tile, target)
+        plgpu.wait_smem_to_gmem(0)
+
+    def ours():
+        launch(body, (), swizzled_smem((64, 64), jnp.float32))(target := jax.new_ref(start), update)
+        return jax.freeze(target)
+
+    return ours, lambda: written(functools.partial(twins.tma_add, update), start)

@@ -16,6 +16,7 @@ from jaxdsa._src.ops.attention import xla
 from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
 from tests.delta_support import check_delta, delta_case
+from tests.dense_support import check_dense, dense_case
 from tests.kernels.sm90 import twins
 from tests.support import (
     KERNELS,
@@ -28,6 +29,7 @@ from tests.support import (
     check_topk,
     in_float64,
     index_case,
+    loss,
     loss_case,
     normal,
     segments,
@@ -182,9 +184,25 @@ def test_a_repeatable_loss_in_several_launches(monkeypatch):
     check_loss(KERNELS, *loss_case(KERNELS, ids), indices, ids, repeatable=True)
 
 
-def test_dense_loss():
-    ids = segments([3, -1, 2])
-    check_loss(KERNELS, *loss_case(KERNELS, ids), None, ids)
+@pytest.mark.parametrize(
+    ("ids", "sizes"),
+    [(segments([3, -1, 2]), (3, 300)), (segments([130, -1, 2], [133]), (4, 192, 2, 128, (2,)))],
+)
+def test_dense_loss(ids, sizes):
+    indexer, teacher, cotangent = loss_case(KERNELS, ids, *sizes)
+    arguments = indexer, (*teacher, None, ids), cotangent
+    lse = normal(0, *ids.shape, sizes[0])
+    got = jax.jit(loss(jaxdsa, lse=lse))(*arguments)
+    assert_close(got, in_float64(loss(reference, lse=lse), *arguments), KERNELS.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("heads", "widths"),
+    [((2, 1), (128, 128)), ((1, 1), (24, 16)), ((1, 1), (192, 128)), ((1, 1), (256, 256))],
+)
+def test_causal_attention(heads, widths):
+    ids = segments([200, -2, 9])
+    check_dense(KERNELS, ids, *dense_case(KERNELS, ids, heads, widths))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Lowering for eight H100s needs neither a GPU nor CUDA, and finds errors of layout and typing."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,9 @@ from jaxdsa.nnx import (
     DeepSeekSparseAttention,
     DeepSeekSparseAttentionConfig,
     GatedDeltaNetConfig,
+    GroupedQueryAttentionConfig,
     KimiDeltaAttentionConfig,
+    MultiHeadLatentAttentionConfig,
 )
 from tests.layers.support import results_and_gradients, small_v4
 from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
@@ -26,6 +29,14 @@ NAMES = {
     *("sparse_attention_forward", "sparse_attention_p_ds", "sparse_attention_dq_dkv"),
     *("indexer_scores", "indexer_select", "indexer_loss_terms", "indexer_loss_gradients"),
 }
+SELECTING = {"indexer_scores", "indexer_select"}
+DENSE = {"dense_attention_forward", "dense_attention_dq", "dense_attention_dkv"}
+DENSE_LOSS = {"indexer_loss_head_sums", "indexer_loss_relu_gradients"}
+
+
+def kernels_in(traced):
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return {name for name in NAMES | DENSE | DENSE_LOSS if name in text}, text
 
 
 @needs_new_jax
@@ -51,14 +62,36 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
     layer = nnx.eval_shape(lambda: kind(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0)))
     x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
     with as_if_on(cp=4, heads=2):
-        text = (
-            jax.jit(results_and_gradients)
-            .trace(layer, x, x)
-            .lower(lowering_platforms=("cuda",))
-            .as_text()
-        )
-    assert {name for name in NAMES if name in text} == NAMES
+        names, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
+    if stage == "sparse":
+        assert names == NAMES
+    elif v4:
+        assert names == NAMES - {"indexer_loss_gradients"} | DENSE_LOSS
+    else:  # The selection's captured share needs the sparse forward pass.
+        assert names == SELECTING | DENSE | DENSE_LOSS | {"sparse_attention_forward"}
     assert ("collective_permute" in text) == (exchange != "all_gather")
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("config", "x64", "names"),
+    [
+        (MultiHeadLatentAttentionConfig.kimi_linear(), False, DENSE),
+        (
+            GroupedQueryAttentionConfig(
+                hidden_size=1024, num_attention_heads=16, num_key_value_heads=8, sliding_window=512
+            ),
+            True,
+            DENSE - {"dense_attention_dq"},
+        ),
+    ],
+)
+def test_a_dense_layer_lowers_to_its_kernels(config, x64, names):
+    cp = ContextParallel("cp", head_axis="heads")
+    layer = nnx.eval_shape(lambda: new_layer(config, dtype=jnp.bfloat16, cp=cp, rngs=nnx.Rngs(0)))
+    x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), jnp.bfloat16)
+    with jax.enable_x64(x64), as_if_on(cp=4, heads=2):
+        assert kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))[0] == names
 
 
 @needs_new_jax
@@ -88,7 +121,7 @@ def test_kernels_in_loops_lower_under_vmap():
     rows = jax.tree.map(lambda x: x[:, None], (indexer, (*teacher, None, ids), cotangent))
     with as_if_on():
         traced = jax.jit(jax.vmap(loss(jaxdsa))).trace(*rows)
-    assert "indexer_loss_gradients" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert kernels_in(traced)[0] >= DENSE_LOSS
 
 
 @needs_new_jax
@@ -117,7 +150,7 @@ def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
     gradient = jax.grad(lambda layer, x: layer(x)[1].indexer_loss.sum(), (0, 1))
     with as_if_on():
         text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
-    assert "indexer_loss_gradients" in text and "sparse_attention_p_ds" not in text
+    assert re.search("indexer_loss_(relu_)?gradients", text) and "sparse_attention_p_ds" not in text
 
 
 @needs_new_jax

@@ -25,6 +25,8 @@ CASES = [
     ("in_registers", "widen", jnp.bfloat16),
     ("keep_columns", jnp.bfloat16),
     ("keep_columns", jnp.float16),
+    ("mask_logits",),
+    ("tma_add",),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 

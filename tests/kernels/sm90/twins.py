@@ -57,6 +57,10 @@ def bulk_store(source, target):
     plgpu.copy_smem_to_gmem(source, target)
 
 
+def tma_add(source, target):
+    target[...] += source[...]
+
+
 def bulk_load(source, target, barriers, number):
     target[...] = source[...]
 
@@ -85,3 +89,8 @@ def widen(matrix):
 def keep_columns(matrix, start, stop):
     column = jnp.arange(matrix.shape[1])
     return jnp.where((start[:, None] <= column) & (column < stop[:, None]), matrix, 0)
+
+
+def mask_logits(s, start, stop):
+    column = jnp.arange(s.shape[1])
+    return jnp.where((start[:, None] <= column) & (column < stop[:, None]), s, -jnp.inf)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxdsa._src.base.device import Device
 from jaxdsa._src.contracts.attention import AttentionBackend
 from jaxdsa._src.contracts.delta import DeltaBackend
+from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.contracts.loss import LossBackend
 from jaxdsa._src.contracts.topk import TopkBackend
 
@@ -18,6 +19,7 @@ class Kernels(NamedTuple):
     """An operation that a generation leaves out takes the XLA path."""
 
     attention: AttentionBackend | None = None
+    dense: DenseBackend | None = None
     topk: TopkBackend[Any] | None = None
     loss: LossBackend | None = None
     delta: DeltaBackend[Any] | None = None

@@ -5,10 +5,13 @@ from jaxdsa._src.kernels.common.generation import Generation, Kernels
 
 def _load() -> Kernels:
     from jaxdsa._src.kernels.sm90.delta import backend as delta
+    from jaxdsa._src.kernels.sm90.dense import backend as dense
     from jaxdsa._src.kernels.sm90.indexer import loss_backend, topk_backend
     from jaxdsa._src.kernels.sm90.sparse import backend as attention
 
-    return Kernels(attention=attention, topk=topk_backend, loss=loss_backend, delta=delta)
+    return Kernels(
+        attention=attention, dense=dense, topk=topk_backend, loss=loss_backend, delta=delta
+    )
 
 
 HOPPER = Generation(

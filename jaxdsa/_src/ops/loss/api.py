@@ -1,16 +1,31 @@
 """The public function of the indexer's loss."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.base.checks import Shapes, as_indices, check_positive, check_same_dtype
+from jaxdsa._src.base.checks import (
+    Shapes,
+    as_indices,
+    check_groups,
+    check_positive,
+    check_same_dtype,
+)
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, dense_options
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss import xla
-from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence, loss_options
+from jaxdsa._src.ops.loss.core import (
+    Indexer,
+    LossOptions,
+    Teacher,
+    by_key_head,
+    divergence,
+    loss_options,
+)
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
@@ -44,7 +59,7 @@ def indexer_loss(
       index_key: [B, S, E].
       index_weights: [B, T, G], already scaled.
       query: The main attention's, [B, T, H, D].
-      kv: The main attention's, [B, S, D].
+      kv: The main attention's, [B, S, D], or its keys with heads, [B, S, Hk, D].
       indices: [B, T, K]: the keys of the sparse loss, as in `sparse_mla`.
       scale: The main attention's.
       dense: Use all keys that a token sees instead of `indices`. S is then T.
@@ -67,7 +82,10 @@ def indexer_loss(
     shapes.check("index_key", index_key, f"B {rows} E")
     shapes.check("index_weights", index_weights, "B T G")
     shapes.check("query", query, "B T H D")
-    shapes.check("kv", kv, f"B {rows} D")
+    has_heads = getattr(kv, "ndim", 3) == 4
+    shapes.check("kv", kv, f"B {rows} Hk D" if has_heads else f"B {rows} D")
+    if has_heads:
+        check_groups(query.shape[2], kv.shape[2], "The heads of kv")
     if indices is not None:
         shapes.check("indices", indices, "B T K", "integer")
         indices = as_indices(indices)
@@ -78,16 +96,18 @@ def indexer_loss(
     widths, dtypes = (query.shape[-1], index_query.shape[-1]), (query.dtype, index_query.dtype)
     scale = check_positive("scale", scale)
     options = loss_options(dtypes, *widths, scale, implementation, repeatable)
-    attention = None
+    attention: AttentionOptions | DenseOptions | None = None
     if lse is None:  # Only the attention's LSE is wanted, so one channel of value is enough.
         same = "xla" if options.backend is xla else implementation
-        attention = attention_options(query.dtype, query.shape[-1], 1, scale, same, repeatable)
+        sizes = query.dtype, query.shape[-1], 1
+        on_ranges = dense and has_heads
+        attention = (dense_options if on_ranges else attention_options)(*sizes, scale, same, False)
     indexer = Indexer(index_query, index_key, index_weights)
     return run_sharded(
         _loss,
         cp,
         (indexer, query, kv, lse, indices, checked_segment_ids(segment_ids, query)),
-        ("B T", "B T H", "B T", "B T H", "B T", "B T"),
+        ("B T", "B T H", "B T H" if has_heads else "B T", "B T H", "B T", "B T"),
         "B T",
         document_offsets,
         options=options,
@@ -105,7 +125,7 @@ def _loss(
     segment_ids: jax.Array,
     *,
     options: LossOptions,
-    attention: AttentionOptions | None,
+    attention: AttentionOptions | DenseOptions | None,
 ) -> jax.Array:
     if indices is None:
         visible = shards.visible_rows(segment_ids)
@@ -113,6 +133,14 @@ def _loss(
     else:
         selection = Selection(jnp.where(segment_ids[..., None] != 0, indices, -1))
     query, kv = lax.stop_gradient((query, kv))
-    if attention is not None:
-        _, lse = attend(shards, query, kv, selection, options=attention)
+    if isinstance(attention, DenseOptions):
+        _, lse = attend_densely(shards, query, (kv, kv[..., :1]), segment_ids, options=attention)
+    elif attention is not None:
+        lse_of = functools.partial(attend, shards, selection=selection, options=attention)
+        if kv.ndim == 3:
+            _, lse = lse_of(query, kv)
+        else:
+            groups = by_key_head(query, kv.shape[2]), jnp.moveaxis(kv, 2, 0)
+            lse = jnp.moveaxis(lax.map(lambda group: lse_of(*group)[1], groups), 0, 2)
+            lse = lax.collapse(lse, 2)
     return divergence(shards, indexer, Teacher(query, kv, lse), selection, options)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,13 @@ from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.attention.merge import share
 from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.ops.loss import xla
+from jaxdsa._src.ops.loss.patches import Patch, fold_patches
 from jaxdsa._src.ops.loss.terms import Totals, score_cotangents
 from jaxdsa._src.parallel.exchange import Exchange, Keys
+from jaxdsa._src.parallel.fetch import where_tokens
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Selection, as_mask
 
-State = TypeVar("State")
-
-_WINDOW = 2048  # The dense loss lists this many keys at a time, so that memory stays linear.
 _XLA: LossBackend = xla
 
 
@@ -66,8 +65,14 @@ class Teacher(NamedTuple):
     """The main attention, which gets no gradient."""
 
     query: jax.Array
-    kv: jax.Array
+    kv: jax.Array  # What travels.
     lse: jax.Array
+    expand: Any = None  # As in `attend_densely`.
+
+    def keys_of(self, rows: jax.Array) -> jax.Array:
+        """[B, S, Hk, D], from some rows of `kv`."""
+        key = rows if self.expand is None else self.expand(rows)[0]
+        return key if key.ndim == 4 else key[:, :, None]
 
 
 @jax.named_scope("indexer_loss")
@@ -130,52 +135,110 @@ def _dense(options: LossOptions, *arguments: Any) -> jax.Array:
 def _dense_forward(
     options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, visible: Selection
 ) -> tuple[jax.Array, Any]:
+    def visit(totals: Totals | None, keys: Keys, _: Any) -> Totals:
+        terms_of = _patch_terms(options, shards, indexer, teacher, keys)
+
+        def add(totals: Totals, patch: Patch) -> Totals:
+            merged = patch.queries.of(totals).merge(Totals.of(*terms_of(patch)))
+            return patch.queries.put(totals, merged)
+
+        return fold_patches(add, totals or nothing, keys.selection.ranges[0], keys.length)
+
     nothing = Totals.empty(visible.ranges[0][0], teacher.lse.dtype)
-
-    def add(totals: Totals, window: Keys) -> Totals:
-        return totals.merge(Totals.of(*_log_terms(options, shards, indexer, teacher, window)))
-
-    totals = Exchange(shards, Keys((indexer.key, teacher.kv), visible)).reduce(
-        functools.partial(_fold_windows, add, nothing), Totals.merge, nothing
-    )
+    totals = _dense_exchange(shards, indexer, teacher, visible).fold(visit, nothing)
     totals = Totals(*(checkpoint_name(total, remat.LOSS_RESIDUAL) for total in totals))
     return totals.divergence, (shards, indexer, teacher, visible, totals)
 
 
 def _dense_backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> tuple[Any, ...]:
     shards, indexer, teacher, visible, totals = residuals
-
-    def add(sums: Any, window: Keys) -> Any:
-        slopes = totals.slopes(*_log_terms(options, shards, indexer, teacher, window))
-        index_keys = window._replace(rows=window.rows[0])
-        terms = _gradients(options, indexer, score_cotangents(slopes, d_loss), index_keys)
-        return jax.tree.map(jnp.add, sums, terms)
+    own = indexer.query, indexer.weights
 
     def visit(keys: Keys) -> Any:
-        like = (indexer.query, indexer.weights), keys.rows[0]
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, teacher.lse.dtype), like)
-        return _fold_windows(add, zeros, keys)
+        terms_of, index_key = _patch_terms(options, shards, indexer, teacher, keys), keys.rows[0]
 
-    return _summed(Exchange(shards, Keys((indexer.key, teacher.kv), visible)), visit, indexer)
+        def add(sums: Any, patch: Patch) -> Any:
+            slopes = patch.queries.of(totals).slopes(*terms_of(patch))
+            d_scores = score_cotangents(slopes, patch.queries.of(d_loss))
+            seen = as_mask(patch.ranges, patch.keys.length)
+            query, weights = (where_tokens(seen.any(2), x, 0) for x in patch.queries.of(own))
+            key = where_tokens(seen.any(1), patch.keys.of(index_key), 0)
+            d_query, d_key, d_weights = options.backend.patch_gradients(
+                query, key, patch.ranges, weights, d_scores
+            )
+            return patch.queries.add(sums[0], (d_query, d_weights)), patch.keys.add(sums[1], d_key)
+
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, teacher.lse.dtype), (own, index_key))
+        return fold_patches(add, zeros, keys.selection.ranges[0], keys.length)
+
+    return _summed(_dense_exchange(shards, indexer, teacher, visible), visit, indexer)
 
 
 _dense.defvjp(_dense_forward, _dense_backward)
+
+
+def _dense_exchange(
+    shards: Shards, indexer: Indexer, teacher: Teacher, visible: Selection
+) -> Exchange:
+    return Exchange(shards, Keys((indexer.key, teacher.kv), visible), free_in_parts=True)
+
+
+def _patch_terms(
+    options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, keys: Keys
+) -> Callable[[Patch], tuple[jax.Array, jax.Array]]:
+    """As `_log_terms`, for the pairs of a patch."""
+    backend, (index_key, rows) = options.backend, keys.rows
+    key = teacher.keys_of(rows)
+
+    def terms(patch: Patch) -> tuple[jax.Array, jax.Array]:
+        query, lse = patch.queries.of((teacher.query, teacher.lse))
+        given = varying_like((query, patch.keys.of(key), patch.ranges, lse))
+        target = backend.patch_log_targets(*given, scale=options.scale)
+        query, weights = patch.queries.of((indexer.query, indexer.weights))
+        scores = backend.patch_scores(query, patch.keys.of(index_key), patch.ranges, weights)
+        return _masked_terms(shards, target, scores, as_mask(patch.ranges, patch.keys.length))
+
+    return terms
 
 
 def _log_terms(
     options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, keys: Keys
 ) -> tuple[jax.Array, jax.Array]:
     """Per slot, the unnormalised logs of the target and of the guess; -inf with no key."""
-    backend, ((index_key, kv), selection) = options.backend, keys
+    backend, ((index_key, rows), selection) = options.backend, keys
     indices = jnp.asarray(selection.indices)
-    valid = (indices >= 0) & (indices < keys.length)
-    query, kv, listed, lse = varying_like((teacher.query, kv, selection, teacher.lse))
-    target = backend.log_targets(query, kv, listed, lse, scale=options.scale)
+    query, key, listed, lse = varying_like(
+        (teacher.query, teacher.keys_of(rows), selection, teacher.lse)
+    )
+
+    def add(total: jax.Array, group: Any) -> tuple[jax.Array, None]:
+        query, kv, lse = group
+        terms = backend.log_targets(query, kv, listed, lse, scale=options.scale)
+        return jnp.logaddexp(total, terms), None
+
+    if key.shape[2] == 1:
+        target = backend.log_targets(query, key[:, :, 0], listed, lse, scale=options.scale)
+    else:
+        query, lse = (by_key_head(x, key.shape[2]) for x in (query, lse))
+        nothing = varying_like(jnp.full_like(indices, -jnp.inf, lse.dtype), key)
+        target, _ = lax.scan(add, nothing, (query, jnp.moveaxis(key, 2, 0), lse))
+    scores = backend.index_scores(indexer.query, index_key, selection, indexer.weights)
+    return _masked_terms(shards, target, scores, (indices >= 0) & (indices < keys.length))
+
+
+def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
+    """[B, T, H, ...] to [Hk, B, T, H / Hk, ...]."""
+    return jnp.moveaxis(x.reshape(*x.shape[:2], key_heads, -1, *x.shape[3:]), 2, 0)
+
+
+def _masked_terms(
+    shards: Shards, target: jax.Array, scores: jax.Array, valid: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """With the target summed over the heads of all devices."""
     target = jnp.where(valid, target, -jnp.inf)
     if shards.head_axes:
         top = lax.pmax(target, shards.head_axes)
         target = top + jnp.log(lax.psum(share(target, top), shards.head_axes))
-    scores = backend.index_scores(indexer.query, index_key, selection, indexer.weights)
     return target, jnp.where(valid, scores, -jnp.inf)
 
 
@@ -192,15 +255,3 @@ def _summed(exchange: Exchange, visit: Callable[[Keys], Any], indexer: Indexer) 
     (d_query, d_weights), d_key, _ = exchange.sum_gradients(visit, (query, weights), key)
     gradients = Indexer(d_query, d_key, d_weights)
     return None, jax.tree.map(lambda d, x: d.astype(x.dtype), gradients, indexer), None, None
-
-
-def _fold_windows(visit: Callable[[State, Keys], State], state: State, keys: Keys) -> State:
-    """Lists each token's range a window at a time, as far as the longest range reaches."""
-    ((start, stop),), width = keys.selection.ranges, min(_WINDOW, keys.length)
-
-    def step(number: jax.Array, state: State) -> State:
-        ids = start[..., None] + number * width + jnp.arange(width, dtype=jnp.int32)[None, None]
-        window = jnp.where(ids < stop[..., None], ids, -1)
-        return visit(state, Keys(keys.rows, Selection(window, usual_count=width // 2)))
-
-    return lax.fori_loop(0, -(-(stop - start).max() // width), step, state)

@@ -1,5 +1,6 @@
 """`LossBackend` on Hopper: padding, scaling for 16 bits, and launches."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,17 @@ import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.generation import beyond_limits
-from jaxdsa._src.kernels.common.launch import fold_and_pad, launches_kernels, round_up, unfold
+from jaxdsa._src.kernels.common.launch import (
+    fold_and_pad,
+    launches_kernels,
+    pad_to,
+    round_up,
+    unfold,
+)
+from jaxdsa._src.kernels.sm90.dense import backend as dense
+from jaxdsa._src.kernels.sm90.dense.head_sums import PATCH_KEYS, sum_over_heads
+from jaxdsa._src.kernels.sm90.dense.relu_gradients import through_relu
+from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, transposed_ranges
 from jaxdsa._src.kernels.sm90.indexer.loss_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.sm90.indexer.loss_terms import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.sm90.indexer.topk_backend import WIDEST_INDEX_KEY
@@ -16,7 +27,7 @@ from jaxdsa._src.kernels.sm90.kv_tiles import tile_selection
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
 from jaxdsa._src.kernels.sm90.sparse.backend import WIDEST_KEY
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, LOWEST, TILE, across_columns
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Ranges, Selection, as_mask
 
 _UPDATE_BYTES = 600_000_000  # Room for the dK tiles of one launch, with repeatable sums.
 _NEGLIGIBLE = 1e-30
@@ -94,6 +105,64 @@ def index_gradients(
         unfold(d_key, key.shape) * unit,
         unfold(d_weights, weights.shape),
     )
+
+
+@launches_kernels
+def patch_log_targets(
+    query: jax.Array, key: jax.Array, ranges: Ranges, lse: jax.Array, *, scale: float
+) -> jax.Array:
+    if key.shape[3] <= dense.WIDEST_HEAD:
+        return _per_pair(query, key, ranges, lse * LOG2_E, scale)
+    rows = jnp.arange(key.shape[1])[None, None]
+    listed = Selection(jnp.where(as_mask(ranges, key.shape[1]), rows, -1))
+    queries, lses = (jnp.split(x, key.shape[2], axis=2) for x in (query, lse))
+    groups = zip(queries, jnp.unstack(key, axis=2), lses, strict=True)
+    terms = (log_targets(query, kv, listed, lse, scale=scale) for query, kv, lse in groups)
+    return functools.reduce(jnp.logaddexp, terms)
+
+
+@launches_kernels
+def patch_scores(query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array) -> jax.Array:
+    return _per_pair(query, key[:, :, None], ranges, weights, None)
+
+
+@launches_kernels
+def patch_gradients(
+    query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array, d_scores: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    (batch, tokens, heads, dim), keys = query.shape, key.shape[1]
+    # A mean over many tokens makes the gradients too small for float16, so they are scaled to 1.
+    sizes = jnp.maximum(jnp.abs(d_scores).max(axis=2, keepdims=True), _NEGLIGIBLE)
+    weights = weights.astype(jnp.float32) * sizes
+    unit = jnp.maximum(jnp.abs(weights).max(axis=(1, 2), keepdims=True), _NEGLIGIBLE)
+    padded = batch, round_up(tokens, BLOCK), round_up(keys, BLOCK)
+    slopes = pad_to((d_scores / sizes).astype(query.dtype), *padded)
+    queries, rows, ranges = (
+        dense.fold(query),
+        dense.fold(key[:, :, None]),
+        dense.fold_ranges(ranges, keys),
+    )
+
+    unweighted = through_relu(queries, rows, None, fold_batch(slopes), ranges, heads)
+    unweighted = dense.unfold(unweighted, query.shape)
+    by_key = fold_batch(slopes.mT), transposed_ranges(ranges, len(rows))
+    parts = dense.group_splits(heads, len(rows) // BLOCK)
+    d_key = through_relu(rows, queries, dense.fold(weights / unit).T, *by_key, parts).sum(axis=1)
+    return (
+        unweighted * weights[..., None],
+        dense.unfold(d_key, (batch, keys, dim)) * unit,
+        (unweighted * query).sum(axis=3) * sizes,
+    )
+
+
+def _per_pair(
+    query: jax.Array, key: jax.Array, ranges: Ranges, per_head: jax.Array, scale: float | None
+) -> jax.Array:
+    (batch, tokens), keys = query.shape[:2], key.shape[1]
+    operands = dense.fold(query), dense.fold(key, PATCH_KEYS)
+    ranges, per_head = dense.fold_ranges(ranges, keys, PATCH_KEYS), per_head.astype(jnp.float32)
+    sums = sum_over_heads(*operands, ranges, dense.fold(per_head).T, batch, scale)
+    return dense.unfold(sums, (batch, tokens, keys))
 
 
 def _per_slot(

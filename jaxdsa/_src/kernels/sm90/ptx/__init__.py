@@ -13,8 +13,9 @@ from jaxdsa._src.kernels.sm90.ptx.copies import (
     init_mbarriers,
     mbarrier_wait,
     mbarriers,
+    tma_add,
 )
-from jaxdsa._src.kernels.sm90.ptx.registers import keep_columns, swap_pairs, widen
+from jaxdsa._src.kernels.sm90.ptx.registers import keep_columns, mask_logits, swap_pairs, widen
 from jaxdsa._src.kernels.sm90.ptx.scans import (
     BLOCKED,
     SCAN_TILE,
@@ -44,6 +45,7 @@ __all__ = [
     "histogram_add",
     "init_mbarriers",
     "keep_columns",
+    "mask_logits",
     "mbarrier_wait",
     "mbarriers",
     "new_accumulator",
@@ -52,5 +54,6 @@ __all__ = [
     "scatter",
     "scatter_rows",
     "swap_pairs",
+    "tma_add",
     "widen",
 ]

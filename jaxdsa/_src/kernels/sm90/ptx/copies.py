@@ -117,6 +117,11 @@ def bulk_load(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> Non
     fetch(source, target, _mbarrier(barriers, number))
 
 
+def tma_add(source: Ref, target: Ref) -> None:
+    """Atomically adds a tile in SMEM to GMEM. Pallas has it, but its interpreter does not."""
+    plgpu.copy_smem_to_gmem(source, target, reduction_op="add")
+
+
 def mbarriers(count: int) -> Any:
     """Scratch for mbarriers that one warpgroup arrives on. Pallas's own cannot be passed to PTX."""
     return plgpu.SMEM((2 * count,), jnp.int32)

@@ -73,6 +73,35 @@ def keep_columns(matrix: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Ar
     return keep(matrix, start, stop)
 
 
+def mask_logits(s: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
+    """Float32 S with -inf outside each row's range of columns.
+
+    An iota would be hoisted out of the mainloop, and hold a register for each column throughout.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(ACC_LAYOUT, PER_ROW, PER_ROW), return_type=_like(s, s.dtype))
+    def mask(_: Any, s: Any, start: Any, stop: Any) -> Any:
+        logits = scalars_of(s).reshape(-1, 2, 2)  # Eight columns, upper or lower row, a pair.
+        for half, bounds in enumerate(zip(scalars_of(start), scalars_of(stop), strict=True)):
+            row = logits[:, half].flatten()
+            count = len(row)
+            text = f""".reg .b32 lane, low, high; .reg .pred seen;
+                mov.u32 lane, %laneid; and.b32 lane, lane, 3;
+                mad.lo.s32 low, lane, -2, ${count}; mad.lo.s32 high, lane, -2, ${count + 1};"""
+            for i in range(count):
+                column = i // 2 * 8 + i % 2
+                text += f"""setp.le.s32 seen, low, {column};
+                    setp.gt.and.s32 seen, high, {column}, seen;
+                    selp.f32 ${i}, ${count + 2 + i}, 0fFF800000, seen;"""
+            returns = f"!llvm.struct<({', '.join(['f32'] * count)})>"
+            kept = assemble(text, "=&f," * count + "r,r" + ",f" * count, [*bounds, *row], returns)
+            logits[:, half].flat = [llvm.extractvalue(row[0].type, kept, [i]) for i in range(count)]
+        pair = s.registers.item(0).type
+        return _holding([vector.from_elements(pair, list(x)) for x in logits.reshape(-1, 2)], s)
+
+    return mask(s, start, stop)
+
+
 def _like(matrix: jax.Array, dtype: Any) -> Any:
     return plgpu.ShapeDtypeStruct(matrix.shape, dtype, layout=ACC_LAYOUT)
 

@@ -1,0 +1,47 @@
+"""What a backend of `causal_attention` provides."""
+
+from typing import Any, Protocol
+
+import jax
+
+from jaxdsa._src.sequence.selection import Ranges
+
+
+class DenseBackend(Protocol):
+    """For `query` [B, T, H, D], `key` [B, S, Hk, D] and `value` [B, S, Hk, Dv].
+
+    Each query sees the rows `[start, stop)` of `ranges`, both [B, T], and neither falls from one
+    query to the next. Rows that no query sees are finite, and so is all that `backward` is given
+    for a query with no rows, apart from its LSE.
+    """
+
+    def declines(self, dtype: Any, *, key_dim: int, value_dim: int) -> str | None: ...
+
+    def forward(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        ranges: Ranges,
+        sinks: jax.Array,
+        /,
+        *,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The output [B, T, H, Dv], and the LSE without the sink. `sinks` is [B, H]."""
+
+    def backward(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        ranges: Ranges,
+        d_out: jax.Array,
+        lse: jax.Array,
+        delta: jax.Array,
+        /,
+        *,
+        scale: float,
+        repeatable: bool,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """dQ, dK and dV, summed in float32 and then perhaps rounded. `dS = P * (dP - delta)`."""

@@ -1,0 +1,104 @@
+"""`DenseBackend` on Hopper: padding to whole blocks and 64 channels, and the choice of kernels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.base.arrays import fold_batch
+from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.kernels.sm90.dense.backward_dkv import MOST_CHANNELS, WIDEST_WITH_DQ, key_gradients
+from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands, query_gradients
+from jaxdsa._src.kernels.sm90.dense.forward import attend_ranges
+from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, transposed_ranges
+from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
+from jaxdsa._src.sequence.selection import Ranges, first_rows
+
+WIDEST_HEAD = 256
+
+
+def declines(dtype: Any, *, key_dim: int, value_dim: int) -> str | None:
+    return beyond_limits(dtype, key=(key_dim, WIDEST_HEAD), value=(value_dim, WIDEST_HEAD))
+
+
+@launches_kernels
+def forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ranges: Ranges,
+    sinks: jax.Array,
+    *,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    folded = fold(query), fold(key), fold(value), fold_ranges(ranges, key.shape[1])
+    out, lse = attend_ranges(*folded, sinks.astype(jnp.float32), scale)
+    return unfold(out, (*query.shape[:3], value.shape[3])), unfold(lse.T, query.shape[:3])
+
+
+@launches_kernels
+def backward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ranges: Ranges,
+    d_out: jax.Array,
+    lse: jax.Array,
+    delta: jax.Array,
+    *,
+    scale: float,
+    repeatable: bool,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    lse = jnp.where(lse == -jnp.inf, jnp.inf, lse * LOG2_E)
+    operands = Operands(
+        fold(query), fold(key), fold(value), fold(d_out), fold(lse).T, fold(delta).T
+    )
+    (rows, key_heads, dim), value_dim = operands.key.shape, operands.value.shape[2]
+    ranges = fold_ranges(ranges, key.shape[1])
+    splits = group_splits(query.shape[2] // key_heads, key_heads * rows // BLOCK)
+    given = operands, transposed_ranges(ranges, rows), scale
+
+    if max(dim, value_dim) <= WIDEST_WITH_DQ and not repeatable:
+        sums = jax.new_ref(jnp.zeros(operands.query.shape, jnp.float32))
+        d_key, d_value = key_gradients(*given, "kv", splits, sums)
+        d_query = jax.freeze(sums) * scale
+    else:
+        d_query = query_gradients(operands, ranges, scale)
+        if dim + value_dim <= MOST_CHANNELS:
+            d_key, d_value = key_gradients(*given, "kv", splits)
+        else:
+            d_key, d_value = (
+                *key_gradients(*given, "k", splits),
+                *key_gradients(*given, "v", splits),
+            )
+
+    def summed(terms: jax.Array, like: jax.Array) -> jax.Array:
+        total = terms if splits == 1 else terms.reshape(rows, key_heads, splits, -1).sum(axis=2)
+        return unfold(total, like.shape)
+
+    return unfold(d_query, query.shape), summed(d_key, key), summed(d_value, value)
+
+
+def group_splits(group: int, blocks: int) -> int:
+    """A causal row's longest block takes twice the mean, so each SM should get about two."""
+    divisors = (count for count in range(1, group) if group % count == 0)
+    return next((count for count in divisors if count * blocks >= 1.9 * sm_count()), group)
+
+
+def fold(x: jax.Array, multiple: int = BLOCK) -> jax.Array:
+    """[B, T, H, ...] to [N, H, ...]. No block holds tokens of two batch rows."""
+    batch, tokens, heads, *width = x.shape
+    padded = round_up(tokens, multiple), heads, *(round_up(size, TILE) for size in width)
+    return fold_batch(pad_to(x, batch, *padded))
+
+
+def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x.reshape(shape[0], -1, *x.shape[1:])[tuple(map(slice, shape))]
+
+
+def fold_ranges(ranges: Ranges, keys: int, multiple: int = BLOCK) -> Ranges:
+    (batch, tokens), rows = ranges[0].shape, round_up(keys, multiple)
+    first_row = first_rows(batch, rows)
+    start, stop = (pad_to(x, batch, round_up(tokens, BLOCK), fill=keys) + first_row for x in ranges)
+    return start.ravel(), stop.ravel()

@@ -1,0 +1,127 @@
+"""Dense attention's dQ, for 128 queries of one head, with no atomics.
+
+- Warpgroup 2, the producer, streams K and V tiles by TMA.
+- Warpgroups 0 and 1, the consumers, own 64 queries each. For each tile they recompute S = Q Kᵀ and
+  dP = dO Vᵀ, and add dS K to dQ. They take turns to issue, so that one's exponentials hide under
+  the other's WGMMAs.
+
+The tensor cores bound it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.sm90.dense.pipeline import (
+    Resident,
+    Stages,
+    accumulators,
+    launch,
+    specialise,
+)
+from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, CONSUMERS, Schedule, Walk
+from jaxdsa._src.kernels.sm90.tiles import (
+    LOG2_E,
+    PER_ROW,
+    TILE,
+    across_columns,
+    block_coordinates,
+    load_small,
+    transposed,
+)
+from jaxdsa._src.sequence.selection import Ranges
+
+
+class Operands(NamedTuple):
+    query: Any  # [N, H, D]
+    key: Any  # [S, Hk, D]
+    value: Any
+    d_out: Any
+    lse: Any  # [H, N], in base 2, and +inf for a query with no keys.
+    delta: Any  # [H, N]
+
+
+class _Smem(NamedTuple):
+    own: Resident  # Q and dO.
+    keys: Stages
+    values: Stages
+    turn: Ref
+
+
+def query_gradients(operands: Operands, ranges: Ranges, scale: float) -> jax.Array:
+    (tokens, heads, dim), (_, key_heads, value_dim) = operands.query.shape, operands.value.shape
+    group, blocks, dtype = heads // key_heads, tokens // BLOCK, operands.query.dtype
+    tile = 2 * TILE if max(dim, value_dim) <= 128 else TILE
+
+    def dense_attention_dq(given: Operands, schedule: Schedule, d_query: Ref, smem: _Smem) -> None:
+        key_head, place, member = block_coordinates(key_heads, blocks, group)
+        head = key_head * group + member
+        walk = Walk.of(schedule, place, place * group + member, from_end=False)
+
+        def produce() -> None:
+            @pl.loop(0, walk.steps)
+            def _(step: jax.Array) -> None:
+                rows = pl.ds(walk.tile(step) * tile, tile)
+                smem.keys.load(step, given.key.at[rows, key_head])
+                smem.values.load(step, given.value.at[rows, key_head])
+
+            smem.keys.drain(walk.steps)
+            smem.values.drain(walk.steps)
+
+        def consume(consumer: jax.Array) -> None:
+            rows = walk.rows(consumer)
+            lse, delta = (load_small(x.at[head, rows], PER_ROW) for x in (given.lse, given.delta))
+            smem.own.load(consumer, given.query.at[rows, head], given.d_out.at[rows, head])
+            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(smem.turn.at[0]))
+            dq = _mainloop(smem, walk, consumer, lse, delta, scale)
+            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(smem.turn.at[0]))
+            smem.own.store(consumer, (dq * scale, d_query.at[rows, head]))
+
+        specialise(produce, consume)
+
+    stages = 3 if tile == TILE and dim + value_dim <= 320 else 2
+    scratch = _Smem(
+        own=Resident.scratch(dtype, dim, value_dim),
+        keys=Stages.scratch(stages, dtype, tile, dim),
+        # V is spent early in a step, so the widest tiles do with one stage.
+        values=Stages.scratch(1 if dim + value_dim > 448 else stages, dtype, tile, value_dim),
+        turn=plgpu.Barrier(num_barriers=CONSUMERS),
+    )
+    out_type = jax.ShapeDtypeStruct(operands.query.shape, dtype)
+    return launch(dense_attention_dq, heads * blocks, out_type, [scratch])(
+        operands, Schedule.of(ranges, tile)
+    )
+
+
+def _mainloop(
+    smem: _Smem, walk: Walk, consumer: jax.Array, lse: jax.Array, delta: jax.Array, scale: float
+) -> jax.Array:
+    _, tile, dim = smem.keys.buffers[0].shape
+
+    def accumulate(dq: Ref) -> jax.Array:
+        @pl.loop(0, walk.steps)
+        def _(step: jax.Array) -> None:
+            (key,), (query, d_out) = smem.keys.wait(step), smem.own.at(walk.anew(consumer, step))
+
+            def ds_of(s: Ref, dp: Ref) -> jax.Array:
+                plgpu.barrier_wait(smem.turn.at[consumer])
+                plgpu.wgmma(s, query, transposed(key))
+                plgpu.wgmma(dp, d_out, transposed(*smem.values.wait(step)))
+                plgpu.barrier_arrive(smem.turn.at[1 - consumer])
+                s = plgpu.wgmma_accumulator_load(s, wait_n=1)
+                s = walk.masked(s, walk.tile(step), consumer)
+                p, dp = jnp.exp2(s * (scale * LOG2_E) - across_columns(lse, tile)), dp[...]
+                smem.values.release(step)
+                return (p * (dp - across_columns(delta, tile))).astype(key.dtype)
+
+            plgpu.wgmma(dq, pl.run_scoped(ds_of, *accumulators(tile, tile)), key)
+            plgpu.wgmma_wait(0)
+            smem.keys.release(step)
+
+        return dq[...]
+
+    return pl.run_scoped(accumulate, *accumulators(dim))

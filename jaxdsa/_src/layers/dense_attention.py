@@ -1,0 +1,176 @@
+"""The dense attention layers: with grouped heads, and with a latent that all heads share."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
+from jaxdsa._src.layers.dense_config import (
+    GroupedQueryAttentionConfig,
+    MultiHeadLatentAttentionConfig,
+)
+from jaxdsa._src.layers.latent import LatentLayer
+from jaxdsa._src.layers.projections import project
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, dense_options
+from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
+
+
+class DenseLayer(Layer):
+    """A subclass makes its parts in `_add_projections`, and gives its heads in `_attend`."""
+
+    o_proj: nnx.Linear
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        cp: ContextParallel | None = None,
+        implementation: Implementation | None = None,
+        repeatable: bool = False,
+        kernel_metadata: KernelMetadata | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(config, dtype, cp, implementation)
+        self.repeatable = repeatable
+        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, self._norm_epsilon)
+        self._add_projections(parts)
+        parts.check_metadata_was_used()
+
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        document_offsets: jax.Array | None = None,
+    ) -> tuple[jax.Array, AttentionAux]:
+        """Returns the output [B, T, hidden], which is 0 on padding, and an empty `AttentionAux`.
+
+        Args:
+          x: [B, T, hidden].
+          segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
+          positions: [B, T], for the rotation alone. By default they restart with each document.
+          document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
+        """
+        self._check_input(x, positions)
+        scale, window = self.config.softmax_scale, getattr(self.config, "sliding_window", None)
+
+        def options_for(dtype: Any) -> DenseOptions:
+            chosen = self.implementation, self.repeatable
+            return dense_options(dtype, *self._head_widths, scale, *chosen, window)
+
+        return self._on_all_ranks(x, segment_ids, positions, document_offsets, options_for)
+
+    def _on_one_rank(
+        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux]:
+        positions = shards.coordinates(segment_ids).position if per_token is None else per_token
+        out = self._attend(shards, x, segment_ids, positions, plan)
+        return project(self.o_proj, lax.collapse(out, 2)), AttentionAux()
+
+    @property
+    def _norm_epsilon(self) -> float:
+        raise NotImplementedError
+
+    @property
+    def _head_widths(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _add_projections(self, parts: Parts) -> None:
+        raise NotImplementedError
+
+    def _attend(
+        self, shards: Shards, x: jax.Array, ids: jax.Array, positions: jax.Array, plan: DenseOptions
+    ) -> jax.Array:
+        """[B, T, H, Dv]."""
+        raise NotImplementedError
+
+
+class GroupedQueryAttention(DenseLayer):
+    """The attention of Llama and Qwen3, and the full attention of Qwen3-Next and Qwen3.5.
+
+    The input is the block's normalised one, and the residual connection is yours to add. Parameters
+    are named as in the published checkpoints. It takes a `GroupedQueryAttentionConfig`, and the
+    options of `DeepSeekSparseAttention` but for `stage`.
+    """
+
+    config: GroupedQueryAttentionConfig
+    _CONFIG = GroupedQueryAttentionConfig
+    _SPLIT_BY_HEAD: ClassVar = {
+        **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "_ H"),
+        "o_proj": "H",
+    }
+
+    @property
+    def _norm_epsilon(self) -> float:
+        return self.config.rms_norm_eps
+
+    @property
+    def _head_widths(self) -> tuple[int, int]:
+        return self.config.head_dim, self.config.head_dim
+
+    def _add_projections(self, parts: Parts) -> None:
+        config, hidden, dim = self.config, self.config.hidden_size, self.config.head_dim
+        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        self.q_proj = parts.linear("q_proj", hidden, queries * (1 + config.attn_output_gate))
+        self.k_proj = parts.linear("k_proj", hidden, keys)
+        self.v_proj = parts.linear("v_proj", hidden, keys)
+        self.o_proj = parts.linear("o_proj", queries, hidden)
+        if config.qk_norm is not None:
+            norm = parts.rms_norm if config.qk_norm == "plain" else parts.zero_centered_norm
+            self.q_norm, self.k_norm = norm(dim), norm(dim)
+
+    def _attend(
+        self, shards: Shards, x: jax.Array, ids: jax.Array, positions: jax.Array, plan: DenseOptions
+    ) -> jax.Array:
+        config, dim = self.config, self.config.head_dim
+        query, key, value = (project(part, x) for part in (self.q_proj, self.k_proj, self.v_proj))
+        self._own_share(shards, "key heads", config.num_key_value_heads, dim, key.shape[2])
+        query = query.reshape(*x.shape[:2], -1, dim * (1 + config.attn_output_gate))
+        query, gate = jnp.split(query, [dim], axis=-1)
+        key, value = (part.reshape(*x.shape[:2], -1, dim) for part in (key, value))
+        if config.qk_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        frequencies = rope_frequencies(config.rotary_dim, config.rope_theta, config.rope_scaling)
+        angles = rope_angles(positions, frequencies)
+
+        def turned(vectors: jax.Array) -> jax.Array:
+            rotary, plain = jnp.split(vectors, [config.rotary_dim], axis=-1)
+            rotary = rotary.astype(wide_type(x.dtype)) * config.rope_amplitude
+            rotary = rotate(rotary, angles, interleaved=False)
+            return jnp.concatenate([rotary.astype(x.dtype), plain.astype(x.dtype)], axis=-1)
+
+        out, _ = attend_densely(shards, turned(query), (turned(key), value), ids, options=plan)
+        return out * jax.nn.sigmoid(gate) if config.attn_output_gate else out
+
+
+class MultiHeadLatentAttention(LatentLayer, DenseLayer):
+    """The attention of DeepSeek-V3, and the full attention of Kimi Linear.
+
+    It takes a `MultiHeadLatentAttentionConfig`, and is used as `GroupedQueryAttention` is. Only the
+    latent is kept for the backward pass, and under `cp` only the latent travels.
+    """
+
+    config: MultiHeadLatentAttentionConfig
+    _CONFIG = MultiHeadLatentAttentionConfig
+
+    @property
+    def _norm_epsilon(self) -> float:
+        return self.config.latent_norm_eps
+
+    def _attend(
+        self, shards: Shards, x: jax.Array, ids: jax.Array, positions: jax.Array, plan: DenseOptions
+    ) -> jax.Array:
+        found = self._latents(shards, x, positions)
+        return attend_densely(
+            shards, found.query, found.kv, ids, expand=found.expand, options=plan
+        )[0]

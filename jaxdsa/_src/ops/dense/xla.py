@@ -1,0 +1,119 @@
+"""`DenseBackend` in plain XLA: each block of queries over the tiles of keys that it sees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.ops.attention.merge import Partial
+from jaxdsa._src.ops.blocks import fold_tiles, product, scan_queries
+from jaxdsa._src.sequence.selection import Ranges, as_mask
+
+_TILE = 1024
+
+
+def declines(dtype: Any, *, key_dim: int, value_dim: int) -> None:
+    """It takes every type and size."""
+
+
+def forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ranges: Ranges,
+    sinks: jax.Array,
+    *,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    def row(query: jax.Array, key: jax.Array, value: jax.Array, ranges: Any, sinks: Any) -> Any:
+        def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
+            query, ranges = inputs
+
+            def visit(so_far: Partial, first: jax.Array, ranges: Ranges) -> Partial:
+                keys, values = _tiles(first, key, value)
+                logits = _masked_logits(query, keys, ranges, scale)
+                top = logits.max(axis=-1, keepdims=True)
+                weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
+                total = weights.sum(axis=-1, keepdims=True)
+                out = product("nkgs,skd->nkgd", weights, values) / jnp.maximum(total, 1)
+                return so_far.merge(Partial(out, (top + jnp.log(total))[..., 0]))
+
+            nothing = Partial.empty(query, value.shape[-1])
+            whole = fold_tiles(visit, nothing, ranges, len(key), min(_TILE, len(key)))
+            return None, (whole.with_sinks(sinks).astype(query.dtype), whole.lse)
+
+        return scan_queries(block, None, (query, ranges), _query_bytes(query))[1]
+
+    grouped, sinks = _by_group(query, key), _by_group(sinks[:, None], key)
+    out, lse = _each_row(row, grouped, key, value, ranges, sinks)
+    return lax.collapse(out, 2, 4), lax.collapse(lse, 2, 4)
+
+
+def backward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ranges: Ranges,
+    d_out: jax.Array,
+    lse: jax.Array,
+    delta: jax.Array,
+    *,
+    scale: float,
+    repeatable: bool,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    wide = wide_type(query.dtype)
+
+    def row(key: jax.Array, value: jax.Array, ranges: Any, per_query: Any) -> Any:
+        def block(d_rows: Any, inputs: Any) -> tuple[Any, jax.Array]:
+            ranges, (query, d_out, lse, delta) = inputs
+
+            def visit(sums: Any, first: jax.Array, ranges: Ranges) -> Any:
+                keys, values = _tiles(first, key, value)
+                p = jnp.exp(_masked_logits(query, keys, ranges, scale) - lse[..., None])
+                ds = scale * p * (product("nkgd,skd->nkgs", d_out, values) - delta[..., None])
+                terms = product("nkgs,nkgd->skd", ds, query), product("nkgs,nkgd->skd", p, d_out)
+                d_rows = tuple(
+                    lax.dynamic_update_slice_in_dim(total, old + term, first, 0)
+                    for total, old, term in zip(
+                        sums[0], _tiles(first, *sums[0]), terms, strict=True
+                    )
+                )
+                return d_rows, sums[1] + product("nkgs,skd->nkgd", ds, keys)
+
+            start = d_rows, jnp.zeros_like(query, wide)
+            d_rows, d_query = fold_tiles(visit, start, ranges, len(key), min(_TILE, len(key)))
+            return d_rows, d_query.astype(query.dtype)
+
+        zeros = jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
+        return scan_queries(block, zeros, (ranges, per_query), _query_bytes(per_query[0]))
+
+    lse = jnp.where(lse == -jnp.inf, jnp.inf, lse)
+    per_query = [_by_group(x, key) for x in (query, d_out, lse, delta)]
+    (d_key, d_value), d_query = _each_row(row, key, value, ranges, per_query)
+    return d_query.reshape(query.shape), d_key, d_value
+
+
+def _each_row(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Not `vmap`, under which every row would take as many steps as the longest."""
+    return lax.map(lambda row: function(*row), arrays)
+
+
+def _by_group(x: jax.Array, key: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[:2], key.shape[2], -1, *x.shape[3:])
+
+
+def _tiles(first: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+    return [lax.dynamic_slice_in_dim(x, first, min(_TILE, len(x))) for x in arrays]
+
+
+def _masked_logits(query: jax.Array, keys: jax.Array, ranges: Ranges, scale: float) -> jax.Array:
+    seen = as_mask(ranges, len(keys))
+    return jnp.where(seen[:, None, None], scale * product("nkgd,skd->nkgs", query, keys), -jnp.inf)
+
+
+def _query_bytes(query: jax.Array) -> int:
+    """A few sets of logits."""
+    return 16 * _TILE * query.shape[1] * query.shape[2]
