@@ -15,7 +15,9 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import profiler
 
 BF16_TOLERANCE = 1e-2
-_OUR_KERNELS = re.compile(r"(sparse_attention|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)")
+_OUR_KERNELS = re.compile(
+    r"(sparse_attention|dense_attention|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
+)
 
 
 def announce(title):

@@ -36,6 +36,20 @@ def attention(heads, dim, **options):
     return functools.partial(both_passes, function), (normal(heads, dim), normal(dim))
 
 
+def dense_attention(heads, key_heads, dim, value_dim, **options):
+    options |= {"segment_ids": IDS, "implementation": "mosaic_gpu"}
+    function = functools.partial(jaxdsa.causal_attention, **options)
+    arrays = normal(heads, dim), normal(key_heads, dim), normal(key_heads, value_dim)
+    return functools.partial(both_passes, function), arrays
+
+
+def dense_loss():
+    teacher = {"query": normal(4, 192), "kv": normal(2, 192), "scale": 0.07, "dense": True}
+    options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
+    loss = functools.partial(jaxdsa.indexer_loss, **teacher, **options)
+    return functools.partial(both_passes, loss), (normal(4, 128), normal(128), normal(4) / 64)
+
+
 def indexer(fp8=False, repeatable=False):
     teacher = normal(8, 576), normal(576)
     options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
@@ -72,6 +86,12 @@ PROGRAMS = {
     "attention": lambda: attention(128, 576),
     "short_attention": lambda: attention(64, 512, inverse_rope=ROPE),
     "repeatable_attention": lambda: attention(128, 512, inverse_rope=ROPE, repeatable=True),
+    "dense_64": lambda: dense_attention(2, 2, 64, 64),
+    "dense_128": lambda: dense_attention(4, 2, 128, 128),
+    "repeatable_dense_128": lambda: dense_attention(4, 2, 128, 128, repeatable=True),
+    "dense_192": lambda: dense_attention(2, 2, 192, 128),
+    "dense_256": lambda: dense_attention(2, 2, 256, 256),
+    "dense_loss": dense_loss,
     "indexer": indexer,
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),

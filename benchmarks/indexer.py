@@ -58,8 +58,8 @@ def time_selection(name, indexer, document_length, *, fp8=False, by_kernel=False
         report_kernels(compiled, indexer, ids)
 
 
-def both_passes(module, indexer, query, kv, indices, lse, d_loss):
-    options = {"scale": SCALE, "lse": lse, "dense": indices is None}
+def both_passes(module, indexer, query, kv, indices, lse, d_loss, **options):
+    options |= {"scale": query.shape[3] ** -0.5, "lse": lse, "dense": indices is None}
     loss, pull_back = jax.vjp(
         lambda *x: module.indexer_loss(*x, query, kv, indices, **options), *indexer
     )
@@ -67,7 +67,8 @@ def both_passes(module, indexer, query, kv, indices, lse, d_loss):
 
 
 def time_loss(name, indexer, query, kv, indices, lse):
-    d_loss, few = jnp.ones((1, TOKENS)), np.s_[:, -8:]
+    count = 8 if kv.ndim == 3 else 1  # The reference gathers all keys for each query.
+    d_loss, few = jnp.ones((1, TOKENS)), np.s_[:, -count:]
     ours = (
         jax.jit(functools.partial(both_passes, jaxdsa))
         .lower(indexer, query, kv, indices, lse, d_loss)
@@ -75,10 +76,12 @@ def time_loss(name, indexer, query, kv, indices, lse):
     )
     # Only the last tokens get a cotangent, so the reference needs no others.
     loss, (d_query, d_key, d_weights) = ours(
-        indexer, query, kv, indices, lse, d_loss.at[:, :-8].set(0)
+        indexer, query, kv, indices, lse, d_loss.at[:, :-count].set(0)
     )
     rows = jnp.arange(TOKENS)
-    listed = jnp.where(rows <= rows[-8:, None], rows, -1)[None] if indices is None else indices[few]
+    listed = (
+        jnp.where(rows <= rows[-count:, None], rows, -1)[None] if indices is None else indices[few]
+    )
     last = (indexer[0][few], indexer[1], indexer[2][few]), query[few], kv, listed, None, d_loss[few]
     check(
         (loss[few], d_query[few], d_key, d_weights[few]),
@@ -101,7 +104,10 @@ def main():
     lse = jaxdsa.sparse_mla(query, kv, indices, scale=SCALE, value_dim=512, return_lse=True)[1]
     time_loss("sparse loss, both passes, given the LSE", indexer, query, kv, indices, lse)
     time_loss("dense loss, both passes, without the LSE", indexer, query, kv, None, None)
-    del query
+    query, kv = (normal(seed, (1, TOKENS, 128, 192)) for seed in (3, 4))
+    lse = jaxdsa.causal_attention(query, kv, kv[..., :1], return_lse=True)[1]
+    time_loss("dense loss, keys with heads, given the LSE", indexer, query, kv, None, lse)
+    del query, kv
     time_selection("scores and top-k, bf16, 524,288 tokens", index_inputs(524_288), 524_288)
 
 

@@ -7,6 +7,7 @@ channels rolled by n within each eight. The gradients that come home are then tr
 import functools
 from unittest import mock
 
+import causal_attention
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,6 +103,41 @@ def time_attention(programs):
         report(f"sparse_mla, {exchange}", f"{time:8.1f} ms, {temporary_gigabytes(run):.1f} GB")
 
 
+def compile_dense(compiler, exchange):
+    cp, case = ContextParallel("cp", exchange=exchange), causal_attention.Case(tokens=SHARD)
+
+    def run(inputs, ids, d_out):
+        with as_rank(jnp.int32(RANK), jnp.tile(ids, RANKS)), _uncached():
+            return causal_attention.both_passes(case, inputs, ids, d_out, cp=cp)
+
+    return compiler.start(run, *jax.eval_shape(lambda: causal_attention.inputs_of(case)))
+
+
+def time_dense(programs):
+    inputs, ids, d_out = causal_attention.inputs_of(causal_attention.Case(tokens=SHARD))
+    rows, few = jaxdsa.to_layout(np.arange(TOKENS)[None], RANKS), np.s_[:, ::1024]
+
+    @jax.jit
+    def exact(query, key, value, d_out, rows):
+        sees = rows <= rows[:, RANK * SHARD : (RANK + 1) * SHARD][few].T
+        whole = all_shards(key, RANK), all_shards(value, RANK)
+        *own, d_key, d_value = causal_attention.exact_passes(query[few], *whole, sees, d_out[few])
+        return *own, summed_shards(d_key, RANK), summed_shards(d_value, RANK)
+
+    want, only_few = exact(*inputs, d_out, rows), jnp.zeros_like(d_out).at[few].set(d_out[few])
+    for exchange, program in programs.items():
+        run = program.result()
+        out, d_query, *of_keys = run(inputs, ids, only_few)
+        check([out[few], d_query[few], *of_keys], want)
+        time, size = milliseconds(run, inputs, ids, d_out), temporary_gigabytes(run)
+        report(f"causal_attention, {exchange}", f"{time:8.1f} ms, {size:.1f} GB")
+
+
+def _uncached():
+    """Without the inner `jit`, whose cached traces could not hold the stand-ins' traced values."""
+    return mock.patch.object(context, "_run_locally", context._run_locally.__wrapped__)
+
+
 @jax.jit
 def all_finite(tree):
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
@@ -123,9 +159,7 @@ def compile_layer(compiler, layout, exchange):
     structure = jax.tree.structure(jax.eval_shape(lambda: new_layer(cp=cp)))
 
     def run(weights, x, d_y, rank, stored_ids, offsets):
-        # Without the inner `jit`, whose cached traces could not hold the stand-ins' traced values.
-        uncached = mock.patch.object(context, "_run_locally", context._run_locally.__wrapped__)
-        with as_rank(rank, stored_ids), uncached:
+        with as_rank(rank, stored_ids), _uncached():
             mine = jax.lax.dynamic_slice_in_dim(stored_ids, rank * SHARD, SHARD, axis=1)
             layer = jax.tree.unflatten(structure, weights)
             return both_passes(layer, x, d_y, segment_ids=mine, document_offsets=offsets)
@@ -156,9 +190,11 @@ def time_layers(programs):
 def main():
     with Compiler() as compiler:
         attentions = {exchange: compile_attention(compiler, exchange) for exchange in EXCHANGES}
+        dense = {exchange: compile_dense(compiler, exchange) for exchange in EXCHANGES}
         layers = {key: compile_layer(compiler, *key) for key in {x[:2] for x in LAYER_CASES}}
     announce("one rank of eight, both passes")
     time_attention(attentions)
+    time_dense(dense)
     time_layers(layers)
 
 

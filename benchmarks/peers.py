@@ -1,7 +1,7 @@
 """Times the peers from PyTorch, on the shapes and by the method of the other benchmarks.
 
     pip install torch nvidia-cudnn-frontend==1.35.1 fla-core==0.6.0 flash-qla==0.1.3 tilelang
-    python benchmarks/peers.py sparse|indexer|fla|flashqla|cudnn-linear
+    python benchmarks/peers.py sparse|dense|indexer|fla|flashqla|cudnn-linear
 
 Each compiles its kernels on the first call, which takes minutes for FLA.
 """
@@ -13,13 +13,16 @@ import sys
 import time
 
 import torch
-from torch.nn import functional
+from torch.nn import attention, functional
 
 TOKENS, QUERIES, TOPK = 32_768, 4096, 2048
 CHECKED_QUERIES, CHECKED_TOKENS = 16, 256
 # Heads, keys and the keys' width.
 SPARSE_SHAPES = [(heads, 32_768, dim) for heads in (128, 64) for dim in (576, 512)]
 SPARSE_SHAPES += [(128, 8192, 576)]
+# Heads, key heads, key width and value width, then tokens and documents.
+DENSE_SHAPES = [(32, 8, 128, 128), (16, 2, 256, 256), (32, 32, 192, 128), (32, 8, 64, 64)]
+DENSE_SHAPES += [(32, 8, 128, 128, *row) for row in ((TOKENS, 16), (4096, 1), (131_072, 1))]
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -27,9 +30,10 @@ def normal(*shape, dtype=torch.bfloat16):
 
 
 def check(got, want):
-    for theirs, exact in zip(got, want, strict=True):
-        if not (error := (theirs.float() - exact).norm() / exact.norm()) < 2e-2:
-            raise SystemExit(f"Wrong result: a relative error of {error} in {tuple(exact.shape)}.")
+    errors = [float((x.float() - y).norm() / y.norm()) for x, y in zip(got, want, strict=True)]
+    if not all(error < 2e-2 for error in errors):
+        raise SystemExit(f"Wrong result: relative errors of {errors}.")
+    return errors
 
 
 def report(name, *functions):
@@ -71,6 +75,35 @@ def time_sparse_attention(heads, keys, dim, order):
     got = backward(d_out * (torch.arange(QUERIES, device="cuda") < CHECKED_QUERIES)[:, None, None])
     check([results["out"][:CHECKED_QUERIES], got["dq"][:CHECKED_QUERIES], got["dkv"]], want)
     report(f"cuDNN, {heads} heads, {keys // 1024}K, {dim}/512, {order}", forward, backward)
+
+
+def time_dense_attention(heads, key_heads, dim, value_dim, tokens=TOKENS, documents=1):
+    """Equal documents are a batch, which is the easiest form for it."""
+    sizes = (heads, dim), (key_heads, dim), (key_heads, value_dim), (heads, value_dim)
+    *inputs, d_out = (normal(documents, tokens // documents, *x).transpose(1, 2) for x in sizes)
+    inputs = [x.requires_grad_() for x in inputs]
+
+    def forward():
+        with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION):
+            return functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+    def both_passes(d_out=d_out):
+        return torch.autograd.grad(forward(), inputs, d_out)
+
+    rows, few = torch.arange(d_out.shape[2], device="cuda"), (..., slice(-64, None), slice(None))
+    query, *keys = (x.detach().float().requires_grad_() for x in (inputs[0][few], *inputs[1:]))
+    key, value = (x.repeat_interleave(heads // key_heads, 1) for x in keys)
+    logits = (query @ key.mT * dim**-0.5).masked_fill(rows > rows[-64:, None], -torch.inf)
+    out = logits.softmax(-1) @ value
+    want = out.detach(), *torch.autograd.grad(out, (query, *keys), d_out[few].float())
+    d_query, *of_keys = both_passes(d_out * (rows >= rows[-64])[:, None])
+    errors = check([forward().detach()[few], d_query[few], *of_keys], want)
+    report(
+        f"cuDNN, {heads, key_heads, dim, value_dim}, {documents} x {len(rows)}",
+        forward,
+        both_passes,
+    )
+    print("    errors of out, dQ, dK and dV:", *(f"{x:.2%}" for x in errors))
 
 
 def time_indexer(precision):
@@ -162,6 +195,7 @@ PEERS = {
         for shape in SPARSE_SHAPES
         for order in ("shuffled", "ascending")
     ],
+    "dense": [(time_dense_attention, *shape) for shape in DENSE_SHAPES],
     "indexer": [(time_indexer, "bf16"), (time_indexer, "fp8")],
     "fla": [(time_fla, False)],
     "flashqla": [(time_fla, True)],

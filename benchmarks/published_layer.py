@@ -18,12 +18,12 @@ def new_layer(**options):
 
 
 def both_passes(layer, x, d_y, **packing):
-    """The output, and the gradients of parameters and input with the indexer's loss included."""
+    """The output with any captured share, and the gradients with the indexer's loss included."""
 
     def objective(layer, x):
         y, aux = layer(x, **packing)
         loss = 0 if aux.indexer_loss is None else aux.indexer_loss.mean()
-        return jnp.vdot(y, d_y, preferred_element_type=jnp.float32) + loss, y
+        return jnp.vdot(y, d_y, preferred_element_type=jnp.float32) + loss, (y, aux.captured)
 
-    gradients, y = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
-    return y, gradients
+    gradients, results = jax.grad(objective, (0, 1), has_aux=True)(layer, x)
+    return results, gradients

@@ -138,17 +138,6 @@ def sustained(function, *arguments, calls=100):
     return (time.perf_counter() - start) * 1e3 / calls
 
 
-def time_xla_path():
-    query, kv, d_out = inputs_of(HEADLINE)
-    arrays = query, kv, jnp.asarray(random_indices([HEADLINE.keys] * TOKENS, TOPK)), d_out
-    run = jax.jit(functools.partial(both_passes, implementation="xla")).lower(*arrays).compile()
-    check(run(*arrays), jax.jit(both_passes)(*arrays))
-    report(
-        "XLA path, first shape, shuffled: both passes",
-        f"{milliseconds(run, *arrays):6.2f} ms, {temporary_gigabytes(run):.2f} GB",
-    )
-
-
 def main():
     with Compiler() as compiler:
         cases = [(f"{shape}", shape, compile_passes(compiler, shape)) for shape in SHAPES]
@@ -156,7 +145,6 @@ def main():
     announce("sparse_mla: forward, backward, its temporaries, errors of output and gradients")
     for case in cases:
         time_passes(*case)
-    time_xla_path()
 
 
 if __name__ == "__main__":

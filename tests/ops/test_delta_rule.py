@@ -19,7 +19,7 @@ from tests.delta_support import (
     delta_case,
     expected,
 )
-from tests.support import XLA, XLA_BF16, assert_close, primitives, segments
+from tests.support import KERNELS, XLA, XLA_BF16, assert_close, primitives, segments
 
 # Most tests share this shape, and so a compiled program.
 PACKINGS = segments([1, 63, 65, 2], [100, -31], [-70, 9, -3, 49])
@@ -86,6 +86,30 @@ def test_one_key_again_and_again(path, kind, log_decay):
     # A state is now the sum of a chunk's 64 updates, which cancel, and which the matrix units take
     # in bfloat16: their rounding errors of 2^-8 add up to the root of 64 times that.
     check_delta(path if path == XLA_BF16 else path._replace(tolerance=2**-5), case)
+
+
+@pytest.mark.gpu
+@both_kinds
+def test_one_key_with_any_decay_is_as_accurate_as_in_fla(kind):
+    """FLA's errors on such inputs are 2.1% and more. T's rounding, unshaped, gives 2.6%."""
+    case = delta_case(KERNELS, kind, segments([256]), heads=(32, 32), widths=(128, 128))
+    key, beta, gate = (case.inputs[name] for name in ("key", "beta", "log_decay"))
+    decays = -np.geomspace(0.002, 0.05, 32, dtype=np.float32).reshape(-1, *[1] * (kind == "kda"))
+    case = case.replace(
+        key=key[:, :1].repeat(256, axis=1),
+        beta=np.ones_like(beta),
+        log_decay=np.broadcast_to(decays, gate.shape),
+        initial_state=np.zeros_like(case.inputs["initial_state"]),
+    )
+    case = case._replace(cotangent=(case.cotangent[0], np.zeros_like(case.cotangent[1])))
+    got, want = compiled_passes(case, implementation="mosaic_gpu"), expected(case)
+    # With one decay for a head, its true gradient is 0, so it is judged beside beta's.
+    size = want[1]["beta" if kind == "gdn" else "log_decay"]
+    for error, exact in [
+        (np.float64(got[0][0]) - want[0][0], want[0][0]),
+        (np.float64(got[1]["log_decay"]) - want[1]["log_decay"], size),
+    ]:
+        assert np.linalg.norm(error) < 0.021 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize(

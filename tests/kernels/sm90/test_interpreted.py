@@ -200,9 +200,30 @@ def test_dense_loss(ids, sizes):
     ("heads", "widths"),
     [((2, 1), (128, 128)), ((1, 1), (24, 16)), ((1, 1), (192, 128)), ((1, 1), (256, 256))],
 )
-def test_causal_attention(heads, widths):
-    ids = segments([200, -2, 9])
+def test_causal_attention(monkeypatch, heads, widths):
+    """The detector takes two blocks' registers for one, so it sees the forward pass only below."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jaxdsa._src.kernels.sm90.dense import backend
+
+    def unwatched(*arguments, launch=backend.attend_ranges):
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+            return launch(*arguments)
+
+    monkeypatch.setattr(backend, "attend_ranges", unwatched)
+    ids = segments([140, -2, 9])
     check_dense(KERNELS, ids, *dense_case(KERNELS, ids, heads, widths))
+
+
+def test_one_block_of_causal_attention_over_several_tiles():
+    from jaxdsa._src.kernels.sm90.dense import backend
+    from jaxdsa._src.ops.dense import xla
+
+    arrays = [jnp.asarray(normal(n, 1, n, 1, 64, dtype=KERNELS.dtype)) for n in (100, 500)]
+    token = jnp.arange(100)[None]
+    given = *arrays, arrays[1], (token, token + 400), jnp.zeros((1, 1))
+    got, want = (jax.jit(functools.partial(x.forward, scale=0.1))(*given) for x in (backend, xla))
+    assert_close(got, want, KERNELS.tolerance)
 
 
 @pytest.mark.parametrize(

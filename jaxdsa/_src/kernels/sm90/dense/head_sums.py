@@ -81,7 +81,7 @@ def sum_over_heads(
                 (query, vector), member = own, lax.rem(head, group)
                 value, sums = load_small(vector, PER_ROW), list(sums)
                 for half in range(_HALVES):
-                    step = lax.div(head, group) * _HALVES + half
+                    step = walk.anew(lax.div(head, group) * _HALVES + half, head)
                     pl.when(member == 0)(functools.partial(keys.arrival, step))
                     s = wgmma_sum([(query, transposed(*keys.at(step)))])
                     pl.when(member == group - 1)(functools.partial(keys.release, step))
@@ -92,6 +92,8 @@ def sum_over_heads(
                     else:  # A hidden key must not set the maximum.
                         s = walk.masked(s, first_tile + half, consumer)
                         sums[half] = _add_exponentials(sums[half], s, scale * LOG2_E, value)
+                    # Or this work would be put off past the next WGMMA, and S would spill.
+                    sums[half] = lax.optimization_barrier(sums[half])
                 return sums
 
             zeros = full((TILE, BLOCK), 0, ACC_LAYOUT)
