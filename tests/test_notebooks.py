@@ -25,6 +25,7 @@ def test_it_runs_and_draws_them_again(path, tmp_path, monkeypatch):
     import nbformat
 
     monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling takes most of the time.
     stored = nbformat.read(path, as_version=4)
     count = pictures(stored)
     assert pictures(nbclient.execute(stored, cwd=tmp_path)) == count

@@ -63,7 +63,7 @@ def test_layers_that_share_a_selection(tmp_path, pattern):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "config.json: model_type must be one of.*'llama'"),
+        ({"model_type": "gpt2"}, "config.json: model_type must be one of.*'gpt2'"),
         ({"q_lora_rank": None}, "'q_lora_rank' is missing"),
         ({"num_hidden_layers": 0}, "no layer 0"),
         ({"attention_bias": True}, "attention_bias"),

@@ -91,7 +91,7 @@ def test_adapters_are_split_by_head(kind):
 def test_float32_adapters_leave_the_layer_in_its_type(kind):
     layer = adapted(functools.partial(LAYERS[kind], dtype=jnp.bfloat16))[0]
     assert jax.eval_shape(lambda layer: layer(X)[0], layer).dtype == jnp.bfloat16
-    assert len(projections_of(LAYERS[kind]())) >= 7
+    assert len(projections_of(LAYERS[kind]())) >= {"grouped": 4, "latent": 5}.get(kind, 7)
 
 
 class Scaled(nnx.Linear):

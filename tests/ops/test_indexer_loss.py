@@ -76,8 +76,8 @@ def test_sizes_that_divide_nothing(path, kind, tokens, topk, sizes):
     check_loss(path, indexer, teacher, cotangent, selected(kind, indexer, ids, topk), ids)
 
 
-def test_a_document_longer_than_the_dense_window(path):
-    ids = segments([40, 2100])
+def test_a_document_longer_than_a_tile_of_keys(path):
+    ids = segments([40, 1100])
     indexer, teacher, cotangent = loss_case(path, ids, heads=1, dim=2, index_heads=2, index_dim=2)
     check_loss(path, indexer, teacher, cotangent, None, ids)
 

@@ -5,8 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxdsa
 from jaxdsa import ContextParallel, reference
@@ -53,11 +51,10 @@ def check(path, cp, ranks, ids, offsets=None, topk=5):
 @pytest.mark.slow
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=2)
-@given(st.data())
-def test_any_packing_on_any_number_of_ranks(layout, exchange, data):
-    ranks = data.draw(st.permutations([1, 2, 3, 4, 5, 6, 7, 8]))[len(layout + exchange) % 8]
-    lengths = data.draw(st.lists(st.integers(0, 40), min_size=2, max_size=5))
+def test_any_packing_on_any_number_of_ranks(layout, exchange):
+    """Several random packings as the rows of one batch, so that they share a program."""
+    number = 3 * LAYOUTS.index(layout) + EXCHANGES.index(exchange)
+    ranks, lengths = number % 8 + 1, np.random.default_rng(number).integers(0, 41, 7)
     documents = map(np.ones, [7 * ranks, *lengths])
     _, ids, offsets = jaxdsa.pack_documents(documents, 10 * ranks, num_shards=ranks, layout=layout)
     check(XLA, ContextParallel("cp", layout=layout, exchange=exchange), ranks, ids, offsets)

@@ -8,9 +8,9 @@ import sys
 
 
 def start(*options, **variables):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
-    if "--mtp-depth" in options:  # These runs are short, and spend their time compiling.
-        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    # These runs are short, and spend their time compiling.
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment |= variables
     command = [sys.executable, "-m", "jaxdsa", "train", *map(str, options)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True

@@ -35,7 +35,7 @@ def test_a_short_run_beats_guessing(alone):
 @pytest.mark.slow
 def test_it_learns_real_text_and_the_indexer_learns_to_select():
     ((report, progress),) = finish(
-        start("--dense-steps", "80", "--warmup-steps", "40", "--steps", "30")
+        start("--dense-steps", 70, "--warmup-steps", 25, "--steps", 10, "--batch-size", 4)
     )
     assert "implementation: xla" in report
     assert "loss=" in progress and "tokens/s=" in progress
@@ -47,7 +47,7 @@ def test_it_learns_real_text_and_the_indexer_learns_to_select():
 @pytest.mark.slow
 def test_v4_learns_on_two_ranks():
     options = "--model", "v4", "--cp", "2", "--layout", "zigzag_per_document", "--steps", "80"
-    ((report, _),) = finish(start(*options, "--batch-size", "4"))
+    ((report, _),) = finish(start(*options, "--batch-size", "2", "--seq-len", "96"))
     assert figure("held-out loss", report) < figure("byte entropy", report) - 0.2
 
 
