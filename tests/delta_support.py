@@ -70,6 +70,7 @@ def assert_passes_close(got, want, tolerance):
         sizes = {"dt_bias": terms.max(), "a_log": terms.reshape(len(terms), -1).sum(axis=1).max()}
         for name, size in sizes.items():
             ours, theirs = (np.asarray(getattr(gate, name), float) for gate in gates)
+            size = max(size, np.abs(theirs).max())  # A bounded gate's a_log has larger terms.
             np.testing.assert_allclose(ours, theirs, 0, tolerance * size, False, name, strict=True)
         got, want = ((x[0], x[1] | {"log_decay": x[1]["log_decay"].raw}) for x in (got, want))
     assert_close(got, want, tolerance)

@@ -91,7 +91,7 @@ def test_one_key_again_and_again(path, kind, log_decay):
 @pytest.mark.gpu
 @both_kinds
 def test_one_key_with_any_decay_is_as_accurate_as_in_fla(kind):
-    """FLA's errors on such inputs are 2.1% and more. T's rounding, unshaped, gives 2.6%."""
+    """The bounds are FLA's errors on such inputs, from `benchmarks/delta_accuracy.py`."""
     case = delta_case(KERNELS, kind, segments([256]), heads=(32, 32), widths=(128, 128))
     key, beta, gate = (case.inputs[name] for name in ("key", "beta", "log_decay"))
     decays = -np.geomspace(0.002, 0.05, 32, dtype=np.float32).reshape(-1, *[1] * (kind == "kda"))
@@ -103,13 +103,11 @@ def test_one_key_with_any_decay_is_as_accurate_as_in_fla(kind):
     )
     case = case._replace(cotangent=(case.cotangent[0], np.zeros_like(case.cotangent[1])))
     got, want = compiled_passes(case, implementation="mosaic_gpu"), expected(case)
-    # With one decay for a head, its true gradient is 0, so it is judged beside beta's.
-    size = want[1]["beta" if kind == "gdn" else "log_decay"]
-    for error, exact in [
-        (np.float64(got[0][0]) - want[0][0], want[0][0]),
-        (np.float64(got[1]["log_decay"]) - want[1]["log_decay"], size),
-    ]:
-        assert np.linalg.norm(error) < 0.021 * np.linalg.norm(exact)
+    out_bound, gate_bound = {"gdn": (0.021, 0.091), "kda": (0.0244, 0.028)}[kind]
+    assert np.linalg.norm(np.float64(got[0][0]) - want[0][0]) < out_bound * np.linalg.norm(
+        want[0][0]
+    )
+    assert np.abs(np.float64(got[1]["log_decay"]) - want[1]["log_decay"]).max() < gate_bound
 
 
 @pytest.mark.parametrize(

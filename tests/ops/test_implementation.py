@@ -10,6 +10,7 @@ import jaxdsa
 from jaxdsa._src.kernels import generations
 from jaxdsa._src.kernels.common.generation import Generation, Kernels
 from jaxdsa._src.ops.attention import xla
+from tests.layers.support import small_dense
 from tests.support import as_if_on, needs_new_jax
 
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
@@ -109,3 +110,10 @@ def test_another_generation_needs_only_to_be_listed(monkeypatch):
         with pytest.warns(UserWarning, match="no kernels for 'NVIDIA B200'"):
             ones = [jax.ShapeDtypeStruct((1,) * rank, jnp.bfloat16) for rank in (4, 3, 3)]
             jax.eval_shape(lambda *x: jaxdsa.indexer_topk(*x, topk=1), *ones)
+
+
+@needs_new_jax
+def test_a_layers_type_may_be_given_by_name():
+    layer = small_dense("grouped", dtype="bfloat16", implementation="mosaic_gpu")
+    with as_if_on():
+        assert "dense_attention_forward" in str(jax.make_jaxpr(layer)(jnp.ones((1, 8, 20))))

@@ -100,7 +100,8 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
     before = contents(folder)
     ((_, errors),) = finish(start(TEXT, "--out", folder), status=(1,))
     assert "Traceback" not in errors
-    assert re.fullmatch("jaxdsa: .*checkpoints/5 cannot be read.{,500}\n", errors)
+    without_paths = errors.replace(str(folder.parent), "")
+    assert re.fullmatch("jaxdsa: .*checkpoints/5 cannot be read.{,400}\n", without_paths)
     assert "bound method" not in errors
     assert contents(folder) == before
 

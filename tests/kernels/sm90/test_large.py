@@ -10,7 +10,16 @@ import pytest
 import jaxdsa
 from jaxdsa import reference
 from tests.delta_support import Case, assert_passes_close, both_kinds, both_passes, expected
-from tests.support import KERNELS, assert_close, attention, attention_case, check_attention, loss
+from tests.dense_support import dense_attention
+from tests.support import (
+    KERNELS,
+    assert_close,
+    attention,
+    attention_case,
+    check_attention,
+    loss,
+    segments,
+)
 
 # Each takes much of the GPU's memory, so `--dist loadgroup` runs them one after another.
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
@@ -142,3 +151,22 @@ def test_the_delta_rule_past_two_to_the_31(kind):
     got = jax.jit(lambda case: tail(both_passes(case, implementation="mosaic_gpu")))(case)
     few = tail(case._replace(segment_ids=None))
     assert_passes_close(jax.device_get(got), expected(few), KERNELS.tolerance)
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_causal_attention_with_queries_past_two_to_the_31(repeatable):
+    tokens, last = 131_072 + 256, np.s_[:, -200:]
+    query, d_out = (whole_numbers(seed, (1, tokens, 128, 128)) for seed in range(2))
+    key, value = (whole_numbers(seed, (1, tokens, 2, 128)) for seed in range(2, 4))
+    # The last tokens are a document of their own, so the reference needs no others.
+    ids = segments([1000] * 131 + [128, 200])
+    cotangent = d_out, whole_numbers(4, (1, tokens, 128), jnp.float32)
+    arguments = (query, key, value, None), (ids,), cotangent
+
+    def tail(tree):
+        return jax.tree.map(lambda x: x[last], tree)
+
+    ours = dense_attention(jaxdsa, scale=0.01, repeatable=repeatable, implementation="mosaic_gpu")
+    got = jax.jit(lambda *arguments: tail(ours(*arguments)))(*arguments)
+    want = jax.jit(dense_attention(reference, scale=0.01))(*tail(arguments))
+    assert_close(got, want, KERNELS.tolerance)

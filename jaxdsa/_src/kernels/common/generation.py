@@ -41,7 +41,7 @@ class Generation:
 
 def beyond_limits(dtype: Any, **widths: tuple[int, int]) -> str | None:
     """The reason for kernels of 16-bit inputs to decline. Each width comes with its limit."""
-    if dtype not in (jnp.bfloat16, jnp.float16):
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the kernels need bfloat16 or float16 inputs, and these are {jnp.dtype(dtype)}"
     for name, (width, largest) in widths.items():
         if width > largest:

@@ -54,6 +54,8 @@ from jaxdsa._src.kernels.sm90.tiles import (
 )
 from jaxdsa._src.sequence.documents import PADDING
 
+_SMALL_ENTRY = 2**-5  # Of T. Its own rounding is far below that of the entries near 1.
+
 
 class _Smem(NamedTuple):
     """Buffers are lists of 64 x 64 tiles."""
@@ -264,4 +266,5 @@ def _shape_rounding(wy_inverse: jax.Array, dtype: Any, scratch: Ref) -> jax.Arra
     """
     write(scratch, wy_inverse.astype(dtype).astype(jnp.float32) - wy_inverse)
     plgpu.commit_smem()
-    return wgmma_sum([(wy_inverse.astype(scratch.dtype), scratch)], plus=wy_inverse)
+    shaped = wgmma_sum([(wy_inverse.astype(scratch.dtype), scratch)], plus=wy_inverse)
+    return jnp.where(jnp.abs(wy_inverse) < _SMALL_ENTRY, shaped, wy_inverse)
