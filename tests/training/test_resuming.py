@@ -101,7 +101,7 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
     ((_, errors),) = finish(start(TEXT, "--out", folder), status=(1,))
     assert "Traceback" not in errors
     without_paths = errors.replace(str(folder.parent), "")
-    assert re.fullmatch("jaxdsa: .*checkpoints/5 cannot be read.{,400}\n", without_paths)
+    assert re.fullmatch("jaxdsa: .*checkpoints/5 cannot be read.{,300}\n", without_paths)
     assert "bound method" not in errors
     assert contents(folder) == before
 

@@ -129,6 +129,7 @@ def _reason(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    text = ": ".join(re.split(": (?=Error )", text)[-2:])  # Each of its layers adds a clause.
     return " ".join(f"{type(error).__name__}: {text}".split())
 
 

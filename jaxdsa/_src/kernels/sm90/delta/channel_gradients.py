@@ -54,7 +54,7 @@ class _Tiles(NamedTuple):
     v_new: Ref
     query: Ref
     key: Ref
-    value: Ref
+    value: Ref  # Then dV, and then what rounding left of dA_kk.
     states: Ref  # For each half of the value channels. Then dA_qk and dA_kk.
     d_states: Ref  # The same. Then scratch.
     gate: Ref
@@ -122,7 +122,7 @@ def channel_gradients(
         whole = ([x.at[0], x.at[1]] for x in both[:3])
         given = Scanned._make((*whole, tiles.states, tiles.d_states))
         sums, along_key = _through_state(given, tiles, scales, by_row(scales, chunks.DECAY + mine))
-        own, along_a_kk = _pair_gradients(given, scales, a_kk_tile)
+        own, along_a_kk = _pair_gradients(given, scales, a_kk_tile, tiles.value)
         d_beta += along_key + along_a_kk / 2  # Both warpgroups find the last term.
         store_small(per_token.at[0, mine, chunk.head, chunk.tokens], d_beta)
         sums = _through_pairs(tiles, own, sums)
@@ -223,9 +223,12 @@ def _through_state(
     return _Sums(d_query, d_key + d_k_to_end, d_log_decay), along_key
 
 
-def _pair_gradients(given: Scanned, scales: Ref, a_kk: Ref) -> tuple[jax.Array, jax.Array]:
+def _pair_gradients(
+    given: Scanned, scales: Ref, a_kk: Ref, remainder: Ref
+) -> tuple[jax.Array, jax.Array]:
     """Overwrites the states with dA_qk below the diagonal, and with dA_kk + dA_kkᵀ.
 
+    The latter takes two 16-bit terms: when keys repeat, dg is a small sum of its large entries.
     Gives the diagonal of dA_qk, and A_kk's term of dbeta.
     """
     (d_a_qk, d_a_kk), v_new = given.states, [*map(transposed, given.v_new)]
@@ -238,9 +241,11 @@ def _pair_gradients(given: Scanned, scales: Ref, a_kk: Ref) -> tuple[jax.Array, 
     negated = wgmma_halves(given.d_residual, v_new)
     d_beta = -sum_rows(negated * read(a_kk))
     scaled = times_rows(negated * column_norm, -by_row(scales, chunks.KS_SCALE))
-    lower = masks.earlier().keep(scaled.astype(d_a_kk.dtype))
-    write(d_a_kk, lower)
-    write(d_a_kk, lower + read_narrow(transposed(d_a_kk)))
+    chunks.tma_store_wait()
+    for tile, term in zip((d_a_kk, remainder), _split(scaled, d_a_kk.dtype), strict=True):
+        lower = masks.earlier().keep(term)
+        write(tile, lower)
+        write(tile, lower + read_narrow(transposed(tile)))
     return own, d_beta
 
 
@@ -264,7 +269,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
             wanted = map(masks.other_half(half).keep, pairs)
             return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)]) * decay
 
-        d_key = pull_back((d_a_kk, keys), (transposed(d_a_qk), queries))
+        d_key = pull_back((d_a_kk, keys), (tiles.value, keys), (transposed(d_a_qk), queries))
         d_exponents, of_key = d_key * read(tiles.key), sums.key + d_key
         d_query = pull_back((d_a_qk, keys))
         write(queries, d_exponents + d_query * read(tiles.query))
@@ -278,10 +283,14 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
     return lax.fori_loop(0, LEVELS, add_level, sums)
 
 
+def _split(matrix: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """Two 16-bit terms whose sum has twice their precision."""
+    high = matrix.astype(dtype)
+    return high, (matrix - high.astype(jnp.float32)).astype(dtype)
+
+
 def _sum_columns(matrix: jax.Array, scratch: Ref) -> jax.Array:
     """By rows of the transpose, split in two 16-bit terms: a sum across warps needs more SMEM."""
     high, low = scratch
-    rounded = matrix.astype(high.dtype).astype(jnp.float32)
-    write(high, rounded)
-    write(low, matrix - rounded)
+    high[...], low[...] = _split(matrix, high.dtype)
     return sum_rows(read(transposed(high)) + read(transposed(low)))
