@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdsa
+from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
 
 TOKENS = 150
 IDS = np.repeat(np.int32([[1, 0, 2]]), [77, 3, 70], axis=1)
@@ -48,6 +49,17 @@ def dense_loss():
     options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
     loss = functools.partial(jaxdsa.indexer_loss, **teacher, **options)
     return functools.partial(both_passes, loss), (normal(4, 128), normal(128), normal(4) / 64)
+
+
+def experts():
+    routes = random.integers(-1, 4, (TOKENS, 2), np.int32)
+
+    def run(x, weights, *kernels):
+        backend, activation = experts_backend(x.dtype, "mosaic_gpu"), jnp.multiply
+        return Experts(0, 5, *kernels, activation, backend).apply(Routed(x, routes, weights))
+
+    kernels = (normal(*shape)[0, :5] / 16 for shape in ((256, 256), (128, 256)))
+    return functools.partial(both_passes, run), (normal(256)[0], normal(2)[0], *kernels)
 
 
 def indexer(fp8=False, repeatable=False):
@@ -92,6 +104,7 @@ PROGRAMS = {
     "dense_192": lambda: dense_attention(2, 2, 192, 128),
     "dense_256": lambda: dense_attention(2, 2, 256, 256),
     "dense_loss": dense_loss,
+    "experts": experts,
     "indexer": indexer,
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),

@@ -1,6 +1,8 @@
-"""Flax NNX layers."""
+"""Flax NNX layers and models."""
 
 from jaxdsa._src.checkpoints.api import load_layer, save_layer
+from jaxdsa._src.checkpoints.model_loading import load_model, new_model
+from jaxdsa._src.checkpoints.model_saving import save_model
 from jaxdsa._src.layers.base import AttentionAux
 from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
 from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig
@@ -13,6 +15,8 @@ from jaxdsa._src.layers.dense_config import (
 )
 from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.models.lora import add_lora
+from jaxdsa._src.models.model import LanguageModel, ModelAux
 from jaxdsa._src.sequence.rope import Llama3Scaling, Yarn
 
 __all__ = [
@@ -27,10 +31,16 @@ __all__ = [
     "GroupedQueryAttentionConfig",
     "KimiDeltaAttention",
     "KimiDeltaAttentionConfig",
+    "LanguageModel",
     "Llama3Scaling",
+    "ModelAux",
     "MultiHeadLatentAttention",
     "MultiHeadLatentAttentionConfig",
     "Yarn",
+    "add_lora",
     "load_layer",
+    "load_model",
+    "new_model",
     "save_layer",
+    "save_model",
 ]

@@ -47,16 +47,25 @@ FAMILIES = {
 }
 
 
-def new_model(family):
+def new_model(family, **changes):
     name, settings, nested = FAMILIES[family]
-    kind, settings = getattr(transformers, name), _COMMON | settings
+    kind, settings = getattr(transformers, name), _COMMON | settings | changes
     settings = {"text_config": settings, "vision_config": _VISION} if nested else settings
+    return randomised(kind(kind.config_class(**settings, attn_implementation="eager")))
+
+
+def randomised(model):
     torch.manual_seed(0)
-    model = kind(kind.config_class(**settings, attn_implementation="eager")).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # Many start at 0 or 1, which would hide a mix-up.
             parameter.copy_(0.3 * torch.randn_like(parameter))
-    return model
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(0.3 * torch.randn_like(buffer))
+            elif name.endswith("tid2eid"):
+                count = model.config.n_routed_experts
+                buffer.copy_(torch.rand(len(buffer), count).argsort()[:, : buffer.shape[1]])
+    return model.eval()
 
 
 def input_and_output(model, layer):

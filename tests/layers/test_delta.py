@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import json
 
 import chex
 import jax
@@ -10,8 +11,8 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from jaxdsa._src.checkpoints.names import stored_tensors
 from jaxdsa._src.layers.kinds import new_layer
+from jaxdsa._src.models.families import family_and_fields
 from jaxdsa.nnx import GatedDeltaNet, GatedDeltaNetConfig, KimiDeltaAttentionConfig, load_layer
 from tests.delta_support import both_kinds
 from tests.layers.support import (
@@ -37,7 +38,8 @@ def test_outside_values(precise_path, case):
     for kind, lengths in ("", [112]), ("packed.", np.diff(data["cu_seqlens"])):
         y, aux, d_x, gradients = run(layer, data["x"], data["dy"], segments(lengths))
         want = {}
-        for stored in stored_tensors(case.partition("layer_")[2], layer.config, gradients):
+        family, _ = family_and_fields(json.loads((DATA / case / "config.json").read_text()))
+        for stored in family.attention_tensors(layer.config, gradients):
             want |= stored.split(data[f"{kind}grad.{stored.names[0]}"], gradients)
         assert_close(
             (y, d_x, gradients), (data[kind + "y"], data[kind + "dx"], want), path.tolerance

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdsa._src.checkpoints.names import stored_tensors
+from jaxdsa._src.models.families import family_and_fields
 from jaxdsa.nnx import load_layer
 from tests.layers.support import by_name
 from tests.support import DATA, assert_close, golden, segments
@@ -26,7 +26,10 @@ def inputs(case):
 def stored_gradients(data, kind, ours):
     """What is not stored is exactly zero."""
     gradients = {}
-    for stored in stored_tensors("deepseek_v4" if "sinks" in ours else "", None, ours):
+    family, _ = family_and_fields(
+        {"model_type": "deepseek_v4" if "sinks" in ours else "deepseek_v32"}
+    )
+    for stored in family.attention_tensors(None, ours):
         key = f"{kind}/model.layers.0.self_attn.{stored.names[0]}"
         gradients |= stored.split(data.get(key, np.zeros(stored.shape(ours))), ours)
     return gradients

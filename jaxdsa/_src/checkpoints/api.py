@@ -14,12 +14,15 @@ from flax import nnx
 
 from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.checkpoints import fp8, writing
-from jaxdsa._src.checkpoints.configs import layer_config, mtp_number, text_config
 from jaxdsa._src.checkpoints.files import Checkpoint, Entry
-from jaxdsa._src.checkpoints.names import Stored, prefixes, stored_tensors
+from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
 from jaxdsa._src.layers.base import parameters_by_name
 from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
 from jaxdsa._src.layers.projections import merged_kernel
+from jaxdsa._src.models.families import family_and_fields
+from jaxdsa._src.models.family import Family
+from jaxdsa._src.models.fields import mtp_number
+from jaxdsa._src.models.tensors import Stored, prefixes
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 
@@ -56,11 +59,8 @@ def load_layer(
     module = nnx.eval_shape(lambda: new_layer(source.config, rngs=nnx.Rngs(0), cp=cp, **options))
     variables = parameters_by_name(module)
     shapes = {name: variable.get_value() for name, variable in variables.items()}
-    for stored, values, scales in source.tensors(shapes):
-        tensor = values.read()
-        if scales is not None:
-            tensor = fp8.dequantize(tensor, scales.read(), source.block or ())
-        for name, part in stored.split(tensor, shapes).items():
+    for stored, weight in source.tensors(shapes):
+        for name, part in stored.split(weight.read(), shapes).items():
             variables[name].set_value(jnp.asarray(part, shapes[name].dtype))
     return module
 
@@ -94,7 +94,7 @@ def save_layer(
 class _StoredLayer(NamedTuple):
     checkpoint: Checkpoint
     prefixes: tuple[str, ...]
-    model_type: str
+    family: Family
     config: Config
     block: fp8.Block | None
 
@@ -103,50 +103,30 @@ class _StoredLayer(NamedTuple):
         number = check_integer("layer", number, minimum=0)
         whole = checkpoint.read_json("config.json")
         with checkpoint.blaming("config.json"):
-            text = text_config(whole)
+            family, text = family_and_fields(whole)
             block = fp8.block_size((text | whole).get("quantization_config"))
             starts = tuple(prefixes(number, mtp_number(text, number)))
-            return cls(checkpoint, starts, text["model_type"], layer_config(text, number), block)
+            return cls(checkpoint, starts, family, family.layer_config(text, number), block)
 
-    def tensors(self, ours: Mapping[str, Any]) -> list[tuple[Stored, Entry, Entry | None]]:
+    def tensors(self, ours: Mapping[str, Any]) -> list[tuple[Stored, Weight]]:
         """Each tensor, where its values are, and where its scales are. All is checked first."""
         starts, shards = self.prefixes, self.checkpoint.shards
         present = {name for name in shards if name.startswith(starts)}
         tensors, used = [], set()
-        for stored in stored_tensors(self.model_type, self.config, ours):
-            found = self.checkpoint.entry(*(a + b for a in starts for b in stored.names))
-            if found is None:
-                start = next((a for a in starts for b in present if b.startswith(a)), starts[0])
-                names = " or ".join(start + name for name in stored.names)
-                raise ValueError(f"No *.safetensors file in {self.checkpoint.name} holds {names}.")
-            (name, values), shape = found, stored.shape(ours)
-            # Kimi Linear stores A_log as [1, 1, H, 1].
-            if values.shape != shape and (values.shape, len(shape)) != ((1, 1, *shape, 1), 1):
-                raise ValueError(f"{name} has shape {values.shape}; config.json implies {shape}.")
-            tensors.append((stored, values, self._scales(name, values)))
-            used.add(name)
-        for name in sorted(present - used):
-            # A layer that reuses another's selection never runs an indexer of its own.
-            idle = ".indexer." in name and not getattr(self.config, "has_indexer", True)
-            if name.endswith((".weight", ".bias")) and not idle:
-                raise ValueError(f"{self.checkpoint.name} holds {name}, which the layer lacks.")
+        for stored in self.family.attention_tensors(self.config, ours):
+            start = next((a for a in starts for b in present if b.startswith(a)), starts[0])
+            names = [a + b for a in dict.fromkeys([start, *starts]) for b in stored.names]
+            weight = Weight.find(
+                self.checkpoint, names, stored.shape(ours), self.block, len(stored.names)
+            )
+            tensors.append((stored, weight))
+            used.add(weight.name)
+        # A layer that reuses another's selection never runs an indexer of its own.
+        idle = {
+            x for x in present if ".indexer." in x and not getattr(self.config, "has_indexer", True)
+        }
+        refuse_unknown(self.checkpoint, present - used - idle, "layer")
         return tensors
-
-    def _scales(self, name: str, values: Entry) -> Entry | None:
-        names = f"{name}_scale_inv", name.removesuffix("weight") + "scale"
-        found = self.checkpoint.entry(*names)
-        if found is None and values.dtype.itemsize > 1:
-            return None
-        if found is None or self.block is None or values.dtype != jnp.float8_e4m3fn:
-            raise ValueError(
-                f"{name} is stored as {values.dtype}. Quantised weights must be float8_e4m3fn, "
-                f"with scales in {' or '.join(names)} and a quantization_config in config.json."
-            )
-        if found[1].shape != (shape := fp8.scales_shape(values.shape, self.block)):
-            raise ValueError(
-                f"{found[0]} has shape {found[1].shape}; weight_block_size implies {shape}."
-            )
-        return found[1]
 
 
 def _new_tensors(module: AnyLayer, folder: pathlib.Path, layer: int) -> dict[Entry, np.ndarray]:
@@ -156,9 +136,9 @@ def _new_tensors(module: AnyLayer, folder: pathlib.Path, layer: int) -> dict[Ent
     _check_same_config(module.config, target.config, f"layer {layer} of {folder}")
     ours = _weights_of(module)
     tensors = {}
-    for stored, values, scales in target.tensors(ours):
+    for stored, (_, values, scales, _) in target.tensors(ours):
         tensor = stored.join(ours)
-        _check_finite(tensor, stored, values.dtype if scales is None else np.float32)
+        check_finite(tensor, stored, values.dtype if scales is None else np.float32)
         if scales is not None:
             tensor, tensors[scales] = fp8.quantize(tensor, scales.read(), target.block or ())
         tensors[values] = tensor.astype(values.dtype)
@@ -181,10 +161,10 @@ def _weights_of(module: AnyLayer) -> dict[str, Any]:
     return weights
 
 
-def _check_finite(tensor: np.ndarray, stored: Stored, dtype: Any) -> None:
+def check_finite(tensor: np.ndarray, stored: Stored, dtype: Any) -> None:
     with np.errstate(over="ignore"):
         rounded = tensor.astype(dtype)
-    no_sink = (rounded == -np.inf) & (stored.parameters == ["sinks"])
+    no_sink = (rounded == -np.inf) & stored.parameters[0].endswith("sinks")
     if not (np.isfinite(rounded) | no_sink).all():
         names, kind = " or ".join(stored.parameters), np.dtype(dtype)
         raise ValueError(f"{names} holds NaN or is infinite in {kind}, so nothing was saved.")

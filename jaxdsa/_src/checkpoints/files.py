@@ -23,6 +23,9 @@ _TYPES: dict[str, Any] = {
     "BF16": jnp.bfloat16,
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E8M0": jnp.float8_e8m0fnu,
+    "I8": np.int8,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 
 
@@ -37,6 +40,11 @@ class Entry(NamedTuple):
     def read(self) -> np.ndarray:
         values = np.fromfile(self.file, self.dtype, math.prod(self.shape), offset=self.offset)
         return values.reshape(self.shape)
+
+    def part(self, first: int, count: int) -> "Entry":
+        """Some rows."""
+        offset = self.offset + first * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self._replace(offset=offset, shape=(count, *self.shape[1:]))
 
 
 def draft_of(file: pathlib.Path) -> pathlib.Path:
@@ -76,6 +84,10 @@ class Checkpoint:
                 raise ValueError(f"revision is for a model on the hub, and {source} is a folder.")
             return cls.in_folder(pathlib.Path(source).expanduser())
         return cls(str(source), _downloader(str(source), revision))
+
+    def file(self, name: str) -> pathlib.Path:
+        """It may not exist."""
+        return self._find(name)
 
     def read_json(self, name: str) -> dict[str, Any]:
         with self.blaming(name):
@@ -173,6 +185,8 @@ def _downloader(model: str, revision: str | None) -> Callable[[str], pathlib.Pat
             absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
                 error, errors.LocalEntryNotFoundError
             )
+            response = getattr(error.__cause__, "response", None)  # A mirror may send a bare 404.
+            absent |= getattr(response, "status_code", None) == 404
             if not absent and not (name == _SINGLE and find(_INDEX).exists()):
                 message = f"The hub did not give {model}/{name}: {_cause_of(error)}"
                 raise ValueError(message) from error

@@ -20,15 +20,17 @@ _CONFIG, _STAGING = "config.json", ".jaxdsa-unfinished"
 Tensors = Mapping[Entry, np.ndarray]
 
 
-def check_destination(folder: pathlib.Path, *, is_new: bool) -> None:
+def check_destination(folder: pathlib.Path, *, is_new: bool, advice: str = "") -> None:
     place = folder.resolve()
     if any(x.name == "snapshots" and x.parent.name.startswith("models--") for x in place.parents):
         raise ValueError(
             f"{folder} is in the Hugging Face cache, where the published name would load the "
-            "change from then on. Pass it as source=, and save to a folder of your own."
+            "change from then on. "
+            + (advice or "Pass it as source=, and save to a folder of your own.")
         )
     if is_new and place.exists() and (place.is_file() or set(os.listdir(place)) - {_STAGING}):
-        raise ValueError(f"{folder} is not empty. To change the checkpoint in it, drop source=.")
+        advice = advice or "To change the checkpoint in it, drop source=."
+        raise ValueError(f"{folder} is not empty. {advice}")
     if not is_new and not place.exists():
         raise ValueError(f"There is no {folder}. Pass source=, the checkpoint to start from.")
 
@@ -63,21 +65,28 @@ def finish_save(folder: pathlib.Path) -> None:
 
 
 def copy_with_tensors(source: pathlib.Path, folder: pathlib.Path, tensors: Tensors) -> None:
-    """Stages the copy inside `folder`, which may be a mount point or the current directory."""
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        return [
+            x for x in names if x[0] == "." or pathlib.Path(parent, x).resolve() == folder.resolve()
+        ]
+
+    with new_folder(folder) as staging:
+        shutil.copytree(source, staging, ignore=left_out, copy_function=_copy, dirs_exist_ok=True)
+        for path in staging, *staging.rglob("*/"):
+            path.chmod(path.stat().st_mode | stat.S_IWUSR)
+        _overwrite({at._replace(file=staging / at.file.name): x for at, x in tensors.items()})
+
+
+@contextlib.contextmanager
+def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Files are staged inside `folder`, which may be a mount point or the current directory."""
     folder = folder.resolve()
     staging, existed = folder / _STAGING, folder.exists()
-
-    def left_out(parent: str, names: list[str]) -> list[str]:
-        return [x for x in names if x[0] == "." or pathlib.Path(parent, x).resolve() == folder]
-
     with _sigterm_unwinds():
         try:
             shutil.rmtree(staging, ignore_errors=True)  # Of a save that was killed.
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.copytree(source, staging, ignore=left_out, copy_function=_copy)
-            for path in staging, *staging.rglob("*/"):
-                path.chmod(path.stat().st_mode | stat.S_IWUSR)
-            _overwrite({at._replace(file=staging / at.file.name): x for at, x in tensors.items()})
+            staging.mkdir(parents=True)
+            yield staging
             for path in sorted(staging.iterdir(), key=lambda path: path.name == _CONFIG):
                 path.replace(folder / path.name)
         finally:

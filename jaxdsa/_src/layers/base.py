@@ -124,7 +124,7 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, AttentionAux]:
         """`plan_for(dtype)` runs outside the cached trace, since it depends on the device."""
         named, structure = jax.tree.flatten_with_path(self)
-        paths = [_names_along(path) for path, _ in named]
+        paths = [names_along(path) for path, _ in named]
         parameters = [
             value if self._learns(path[0]) else lax.stop_gradient(value)
             for path, (_, value) in zip(paths, named, strict=True)
@@ -168,7 +168,7 @@ def parameters_by_name(layer: Layer, separator: str = ".") -> dict[str, nnx.Para
     return {separator.join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param)}
 
 
-def _names_along(path: tuple[Any, ...]) -> list[str]:
+def names_along(path: tuple[Any, ...]) -> list[str]:
     """Without the last step, which leads from a variable to its array."""
     return [jax.tree_util.keystr((step,), simple=True) for step in path[:-1] or path]
 

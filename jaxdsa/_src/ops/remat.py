@@ -9,9 +9,10 @@ OUTPUT = "jaxdsa_output"
 LSE = "jaxdsa_lse"
 LOSS_RESIDUAL = "jaxdsa_indexer_loss_residual"
 ENTERING_STATES = "jaxdsa_entering_states"
+ROUTES = "jaxdsa_routes"
 
 _keep_named = jax.checkpoint_policies.save_only_these_names(
-    INDICES, OUTPUT, LSE, LOSS_RESIDUAL, ENTERING_STATES
+    INDICES, OUTPUT, LSE, LOSS_RESIDUAL, ENTERING_STATES, ROUTES
 )
 
 
@@ -20,7 +21,7 @@ def remat_policy(primitive: Any, *avals: Any, **params: Any) -> bool:
 
     It keeps the indices, the attention's output and LSE, and the indexer loss's residual, so the
     backward pass recomputes projections but neither selects nor attends again. Of the delta rule it
-    keeps the output and the states that crossed ranks. Join it to your own policy with
-    `jax.checkpoint_policies.save_from_both_policies`.
+    keeps the output and the states that crossed ranks, and of experts their routes. Join it to your
+    own policy with `jax.checkpoint_policies.save_from_both_policies`.
     """
     return _keep_named(primitive, *avals, **params)

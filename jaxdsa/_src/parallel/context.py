@@ -17,6 +17,7 @@ from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.documents import Coordinates
 
 ExchangeName = Literal["ring", "streaming", "all_gather"]
+_SIZE_NAMES = {"B": "batch", "T": "length", "H": "number of heads", "E": "number of experts"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ContextParallel:
         `"all_gather"` gets all keys in one collective.
       batch_axis: The mesh axis, or axes, that split the batch.
       head_axis: The mesh axis that splits the attention's heads. The indexer is not split.
+      expert_axis: The mesh axis that splits a model's experts. It may be any of the axes above.
     """
 
     axis_name: str
@@ -44,6 +46,7 @@ class ContextParallel:
     exchange: ExchangeName = "ring"
     batch_axis: str | tuple[str, ...] | None = None
     head_axis: str | None = None
+    expert_axis: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, get_args(LayoutName))
@@ -54,6 +57,13 @@ class ContextParallel:
                 "axis_name, batch_axis and head_axis must be names of different mesh axes, got "
                 f"{self.axis_name!r}, {self.batch_axis!r} and {self.head_axis!r}."
             )
+        if not isinstance(self.expert_axis, str | None):
+            raise ValueError(f"expert_axis must name one mesh axis, got {self.expert_axis!r}.")
+
+
+def token_axes(cp: ContextParallel) -> tuple[str, ...]:
+    """The axes along which devices hold different tokens."""
+    return *_as_tuple(cp.batch_axis), cp.axis_name
 
 
 def run_sharded(
@@ -68,7 +78,8 @@ def run_sharded(
     """Calls `local(shards, *arguments, **options)` on each rank's part of the arguments.
 
     A pattern names an array's leading axes: B is split over the batch axis, T over the context
-    axis, H over the head axis, and any other letter is not split. The first array is [B, T, ...].
+    axis, H over the head axis, E over the expert axis, and any other letter is not split. The first
+    array is [B, T, ...].
     """
     if not isinstance(cp, ContextParallel | None):
         raise ValueError(f"cp must be a jaxdsa.ContextParallel or None, got {cp!r}.")
@@ -181,12 +192,12 @@ def _mesh_axes(
     cp: ContextParallel | None, arguments: tuple[Any, ...], patterns: tuple[Any, ...]
 ) -> dict[str, tuple[str, ...]]:
     """The axes that `cp` names. An unnamed batch or head axis is read from Explicit shardings."""
-    named = (cp.batch_axis, cp.axis_name, cp.head_axis) if cp else (None, None, None)
-    axes = dict(zip("BTH", map(_as_tuple, named), strict=True))
+    named = (cp.batch_axis, cp.axis_name, cp.head_axis, cp.expert_axis) if cp else (None,) * 4
+    axes = dict(zip("BTHE", map(_as_tuple, named), strict=True))
     leaf_patterns = jax.tree.leaves(jax.tree.broadcast(patterns, arguments))
     for pattern, leaf in zip(leaf_patterns, jax.tree.leaves(arguments), strict=True):
         for letter, part in zip(pattern.split(), jax.typeof(leaf).sharding.spec, strict=False):
-            taken = {axis for names in axes.values() for axis in names}
+            taken = {axis for other in "BTH" for axis in axes[other]}
             if letter in ("B", "H") and not axes[letter]:
                 axes[letter] = tuple(axis for axis in _as_tuple(part) if axis not in taken)
     return axes
@@ -198,7 +209,7 @@ def _check_divisible(
     for letter, size in zip(pattern.split(), x.shape, strict=False):
         count = math.prod(mesh.shape[axis] for axis in axes.get(letter, ()))
         if size % count:
-            what = {"B": "batch", "T": "length", "H": "number of heads"}[letter]
+            what = _SIZE_NAMES[letter]
             raise ValueError(
                 f"The {what}, {size}, must be a multiple of {count}, the size of mesh axes "
                 f"{axes[letter]}. Pad it, or use another mesh."

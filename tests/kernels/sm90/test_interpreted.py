@@ -17,6 +17,7 @@ from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
 from tests.delta_support import check_delta, delta_case
 from tests.dense_support import check_dense, dense_case
+from tests.experts_support import check_experts
 from tests.kernels.sm90 import twins
 from tests.support import (
     KERNELS,
@@ -263,3 +264,7 @@ def test_delta_summaries(kind):
 
     got, want = (summaries(backend, inputs, case.cotangent) for backend in (delta_rule, xla))
     assert_close(got, want, KERNELS.tolerance)
+
+
+def test_experts():
+    check_experts(KERNELS, np.int32([[3, 0], [3, -1]] * 70), 256, 64)

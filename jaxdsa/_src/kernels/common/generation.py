@@ -11,6 +11,7 @@ from jaxdsa._src.base.device import Device
 from jaxdsa._src.contracts.attention import AttentionBackend
 from jaxdsa._src.contracts.delta import DeltaBackend
 from jaxdsa._src.contracts.dense import DenseBackend
+from jaxdsa._src.contracts.experts import ExpertsBackend
 from jaxdsa._src.contracts.loss import LossBackend
 from jaxdsa._src.contracts.topk import TopkBackend
 
@@ -23,6 +24,7 @@ class Kernels(NamedTuple):
     topk: TopkBackend[Any] | None = None
     loss: LossBackend | None = None
     delta: DeltaBackend[Any] | None = None
+    experts: ExpertsBackend | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
 from jaxdsa._src.kernels.sm90.dense.backward_dkv import MOST_CHANNELS, WIDEST_WITH_DQ, key_gradients
 from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands, query_gradients
 from jaxdsa._src.kernels.sm90.dense.forward import attend_ranges
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, transposed_ranges
+from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
+from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 

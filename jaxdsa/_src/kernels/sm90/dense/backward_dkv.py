@@ -21,7 +21,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands
-from jaxdsa._src.kernels.sm90.dense.pipeline import (
+from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.stages import (
+    BLOCK,
+    CONSUMERS,
     Resident,
     Stages,
     accumulators,
@@ -30,7 +33,6 @@ from jaxdsa._src.kernels.sm90.dense.pipeline import (
     launch,
     specialise,
 )
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, CONSUMERS, Schedule, Walk
 from jaxdsa._src.kernels.sm90.tiles import (
     LOG2_E,
     TILE,

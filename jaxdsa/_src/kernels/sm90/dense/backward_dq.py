@@ -16,14 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.dense.pipeline import (
+from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.stages import (
+    BLOCK,
+    CONSUMERS,
     Resident,
     Stages,
     accumulators,
     launch,
     specialise,
 )
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, CONSUMERS, Schedule, Walk
 from jaxdsa._src.kernels.sm90.tiles import (
     LOG2_E,
     PER_ROW,

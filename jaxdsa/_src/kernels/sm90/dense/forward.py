@@ -16,8 +16,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.pipeline import Stages, accumulators, launch, specialise
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, CONSUMERS, Schedule, Walk
+from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.stages import (
+    BLOCK,
+    CONSUMERS,
+    Stages,
+    accumulators,
+    launch,
+    specialise,
+)
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     LOG2_E,

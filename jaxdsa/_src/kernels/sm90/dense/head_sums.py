@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.pipeline import Stages, launch, specialise
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, Schedule, Walk
+from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.stages import BLOCK, Stages, launch, specialise
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     LOG2_E,

@@ -18,14 +18,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.dense.pipeline import (
+from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.stages import (
+    BLOCK,
     Resident,
     Stages,
     by_column,
     launch,
     specialise,
 )
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, Schedule, Walk
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     TILE,

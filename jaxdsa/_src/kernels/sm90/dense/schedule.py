@@ -11,11 +11,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import PER_ROW, TILE, load_small, sm_count
 from jaxdsa._src.sequence.selection import Ranges
-
-CONSUMERS = 2
-BLOCK = CONSUMERS * TILE
 
 
 def transposed_ranges(ranges: Ranges, columns: int) -> Ranges:

@@ -19,13 +19,14 @@ from jaxdsa._src.kernels.common.launch import (
 from jaxdsa._src.kernels.sm90.dense import backend as dense
 from jaxdsa._src.kernels.sm90.dense.head_sums import PATCH_KEYS, sum_over_heads
 from jaxdsa._src.kernels.sm90.dense.relu_gradients import through_relu
-from jaxdsa._src.kernels.sm90.dense.schedule import BLOCK, transposed_ranges
+from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
 from jaxdsa._src.kernels.sm90.indexer.loss_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.sm90.indexer.loss_terms import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.sm90.indexer.topk_backend import WIDEST_INDEX_KEY
 from jaxdsa._src.kernels.sm90.kv_tiles import tile_selection
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
 from jaxdsa._src.kernels.sm90.sparse.backend import WIDEST_KEY
+from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, LOWEST, TILE, across_columns
 from jaxdsa._src.sequence.selection import Ranges, Selection, as_mask
 

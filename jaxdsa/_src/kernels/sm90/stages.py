@@ -1,4 +1,4 @@
-"""What the dense kernels share: one producer and two consumers, and the buffers between them."""
+"""Blocks of one producer and two consumers, and the buffers between them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.schedule import CONSUMERS
 from jaxdsa._src.kernels.sm90.tiles import (
     COMPILER_PARAMS,
     PER_COLUMN,
@@ -19,6 +18,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     load_small,
     swizzled_smem,
 )
+
+CONSUMERS = 2
+BLOCK = CONSUMERS * TILE
 
 
 def launch(body: Callable[..., None], blocks: int, out_type: Any, scratch: Any) -> Any:
@@ -60,8 +62,13 @@ class Stages(NamedTuple):
         """Each stage has a tile, and with `vector` a float32 for each of its rows."""
         buffers = [swizzled_smem((count, rows, width), dtype)]
         buffers += [plgpu.SMEM((count, rows), jnp.float32)] * vector
+        return cls.of(*buffers)
+
+    @classmethod
+    def of(cls, *buffers: Any) -> Any:
+        count = buffers[0].shape[0]
         return cls(
-            buffers,
+            list(buffers),
             plgpu.Barrier(num_arrivals=len(buffers), num_barriers=count),
             plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=count),
         )

@@ -1,0 +1,48 @@
+"""The compiler's memory plan for a full fine-tune. Needs JAX's CUDA plugin, but no GPU.
+
+python benchmarks/model_memory.py MODEL TOKENS GPUS
+"""
+
+import sys
+import time
+
+import jax
+from common import absent_h100s, report
+from published_layer import COMPILER_OPTIONS
+from published_models import OPTIMIZER, fresh_model, step
+
+import jaxdsa
+
+
+def plan(name, tokens, gpus):
+    mesh, options = absent_h100s(gpus), {}
+    if gpus > 1:
+        options = {"cp": jaxdsa.ContextParallel("cp", expert_axis="cp"), "fsdp_axis": "cp"}
+
+    def placed(x, spec):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        model = jax.eval_shape(lambda: fresh_model(name, **options))
+        model = jax.tree.map(placed, model, model.options.placement.specs(model))
+        adam, *rest = jax.eval_shape(OPTIMIZER.init, model)
+        state = adam._replace(count=placed(adam.count, jax.P()), mu=model, nu=model), *rest
+        row = placed(
+            jax.ShapeDtypeStruct((1, tokens), "int32"), jax.P(None, "cp" if options else None)
+        )
+        shardings = *jax.tree.map(lambda x: x.sharding, (model, state)), None
+        lowered = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings).lower(
+            model, state, row
+        )
+        return lowered.compile(COMPILER_OPTIONS)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        raise SystemExit(__doc__)
+    jax.config.update("jax_platforms", "cpu")
+    start = time.perf_counter()
+    memory = plan(sys.argv[1], *map(int, sys.argv[2:])).memory_analysis()
+    sizes = memory.argument_size_in_bytes / 1e9, memory.temp_size_in_bytes / 1e9
+    figures = "{:.1f} GB held, {:.1f} GB temporary".format(*sizes)
+    report(" ".join(sys.argv[1:]), f"{figures}, compiled in {time.perf_counter() - start:.0f} s")

@@ -1,0 +1,41 @@
+"""The shapes of some published models, and their training step."""
+
+import json
+import pathlib
+import tempfile
+
+import jax
+import optax
+from flax import nnx
+
+from jaxdsa.nnx import new_model
+
+_QWEN3_5 = {"rms_norm_eps": 1e-6, "vocab_size": 248_320, "hidden_size": 2048, "head_dim": 256}
+_QWEN3_5 |= {"num_key_value_heads": 2, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4}
+_QWEN3_5 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "rope_theta": 1e7}
+MODELS = {
+    "qwen3-0.6b": {"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072}
+    | {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"vocab_size": 151_936, "tie_word_embeddings": True, "rms_norm_eps": 1e-6},
+    "qwen3.5-2b": _QWEN3_5
+    | {"model_type": "qwen3_5_text", "intermediate_size": 6144, "num_hidden_layers": 24}
+    | {"num_attention_heads": 8, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+    "qwen3.5-35b": _QWEN3_5
+    | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "num_attention_heads": 16}
+    | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+}
+OPTIMIZER = optax.adamw(1e-5)
+
+
+def fresh_model(name, changes=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "config.json").write_text(json.dumps(MODELS[name] | (changes or {})))
+        return new_model(folder, rngs=nnx.Rngs(0), dtype="bfloat16", **options)
+
+
+def step(model, state, tokens):
+    """Float32 parameters, bfloat16 products, AdamW, and every block recomputed."""
+    loss, gradients = jax.value_and_grad(lambda model: -model.log_probs(tokens)[0].mean())(model)
+    updates, state = OPTIMIZER.update(gradients, state, model)
+    return optax.apply_updates(model, updates), state, loss

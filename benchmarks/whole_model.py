@@ -1,0 +1,93 @@
+"""A training step of a whole model on one document, or one block of experts alone.
+
+python benchmarks/whole_model.py qwen3-0.6b|qwen3.5-2b|experts [TOKENS]
+"""
+
+import math
+import statistics
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+from common import (
+    announce,
+    check,
+    milliseconds,
+    normal,
+    report,
+    report_kernels,
+    temporary_gigabytes,
+)
+from published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
+from published_models import OPTIMIZER, fresh_model, step
+
+TOKENS = 32_768
+
+
+def compile_step(name, tokens):
+    model = jax.eval_shape(lambda: fresh_model(name))
+    arguments = (
+        model,
+        jax.eval_shape(OPTIMIZER.init, model),
+        jax.ShapeDtypeStruct((1, tokens), "int32"),
+    )
+    return jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile(COMPILER_OPTIONS)
+
+
+def time_step(name, tokens):
+    start = time.perf_counter()
+    run = compile_step(name, tokens)
+    report("compilation", f"{time.perf_counter() - start:8.0f} s")
+    model = fresh_model(name)
+    state, losses, times = jax.jit(OPTIMIZER.init)(model), [], []
+    row = jax.random.randint(jax.random.key(0), (1, tokens), 0, model.config.vocab_size)
+    for _ in range(4):
+        start = time.perf_counter()
+        model, state, loss = jax.block_until_ready(run(model, state, row))
+        times.append(time.perf_counter() - start)
+        losses.append(float(loss))
+    if not losses[-1] < losses[0] < math.log(model.config.vocab_size) + 1:
+        raise SystemExit(f"The losses {losses} do not fall from that of a guess.")
+    peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9
+    report(
+        f"{name}, {tokens} tokens", f"{1e3 * statistics.median(times[1:]):8.0f} ms, {peak:.1f} GB"
+    )
+    held = [model, state]
+
+    def once():
+        *held[:], loss = run(*held, row)
+        return loss
+
+    report_kernels(once)
+
+
+def expert_passes(stacked, x, d_y):
+    def forward(stacked, x):
+        block = jax.tree.map(lambda x: x[0], stacked)
+        return block(x, jnp.ones(x.shape[:2], jnp.int32), None, None)[0]
+
+    y, pull_back = jax.vjp(forward, stacked, x)
+    return y, *pull_back(d_y)
+
+
+def time_experts(tokens):
+    model = fresh_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8})
+    block, arrays = model.stacks[0].blocks[0].mlp, [normal(n, (1, tokens, 2048)) for n in range(2)]
+    run = jax.jit(expert_passes).lower(block, *arrays).compile(COMPILER_OPTIONS)
+    plain = jax.tree.map(lambda x: x, block)
+    plain.implementation = "xla"
+    slow = jax.jit(expert_passes).lower(plain, *arrays).compile(COMPILER_OPTIONS)
+    check(run(block, *arrays), slow(plain, *arrays), TWO_RUNS_TOLERANCE)
+    for name, program, module in ("kernels", run, block), ("XLA path", slow, plain):
+        elapsed, size = milliseconds(program, module, *arrays), temporary_gigabytes(program)
+        report(f"Qwen3.5-35B's experts, {name}", f"{elapsed:8.1f} ms, {size:.1f} GB")
+    report_kernels(run, block, *arrays)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        raise SystemExit(__doc__)
+    announce("both passes")
+    count = int(sys.argv[2]) if sys.argv[2:] else TOKENS
+    time_experts(count) if sys.argv[1] == "experts" else time_step(sys.argv[1], count)

@@ -1,0 +1,92 @@
+"""One weight of a checkpoint: finding it, and reading it as floats however it is quantised."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdsa._src.checkpoints import fp8
+from jaxdsa._src.checkpoints.files import Checkpoint, Entry
+
+_FP4_BLOCK = 1, 32
+
+
+class Weight(NamedTuple):
+    name: str
+    values: Entry
+    scales: Entry | None = None
+    block: fp8.Block = ()
+
+    @classmethod
+    def find(
+        cls,
+        checkpoint: Checkpoint,
+        names: Sequence[str],
+        shape: tuple[int, ...] | None,
+        block: fp8.Block | None,
+        usual: int = 1,
+    ) -> "Weight":
+        """Under one of `names`. If it is missing, the error gives the first `usual` of them."""
+        if (found := checkpoint.entry(*names)) is None:
+            wanted = " or ".join(names[:usual])
+            raise ValueError(f"No *.safetensors file in {checkpoint.name} holds {wanted}.")
+        weight = cls(*found)._with_scales(checkpoint, block)
+        # Kimi Linear stores A_log as [1, 1, H, 1].
+        if shape is not None and weight.shape not in (
+            shape,
+            (1, 1, *shape, 1) if len(shape) == 1 else shape,
+        ):
+            raise ValueError(
+                f"{weight.name} has shape {weight.shape}; config.json implies {shape}."
+            )
+        return weight
+
+    @property
+    def is_fp4(self) -> bool:
+        """Two E2M1 numbers share a byte, the first in its low half."""
+        return self.values.dtype == np.int8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.values.shape
+        return (*shape[:-1], 2 * shape[-1]) if self.is_fp4 else shape
+
+    def read(self) -> np.ndarray:
+        values = self.values.read()
+        if self.scales is None:
+            return values
+        if self.is_fp4:
+            halves = np.stack([values & 15, values >> 4 & 15], axis=-1)
+            values = halves.view(jnp.float4_e2m1fn).reshape(self.shape)
+        return fp8.dequantize(values, self.scales.read(), self.block)
+
+    def _with_scales(self, checkpoint: Checkpoint, block: fp8.Block | None) -> "Weight":
+        name, dtype = self.name, self.values.dtype
+        if dtype.itemsize > 1 and not name.endswith("weight"):
+            return self
+        found = checkpoint.entry(*scale_names(name))
+        if found is None and dtype.itemsize > 1 and jnp.issubdtype(dtype, jnp.floating):
+            return self
+        if found is None or block is None or dtype not in (jnp.float8_e4m3fn, np.int8):
+            raise ValueError(
+                f"{name} is stored as {dtype}. Quantised weights must be float8_e4m3fn or packed "
+                f"FP4, with scales in {' or '.join(scale_names(name))} and a quantization_config "
+                "in config.json. Dequantise it first."
+            )
+        block = _FP4_BLOCK if self.is_fp4 else block
+        if found[1].shape != (shape := fp8.scales_shape(self.shape, block)):
+            raise ValueError(
+                f"{found[0]} has shape {found[1].shape}; weight_block_size implies {shape}."
+            )
+        return self._replace(scales=found[1], block=block)
+
+
+def scale_names(name: str) -> tuple[str, str]:
+    return f"{name}_scale_inv", name.removesuffix("weight") + "scale"
+
+
+def refuse_unknown(checkpoint: Checkpoint, names: Iterable[str], owner: str) -> None:
+    for name in sorted(names):
+        if name.endswith((".weight", ".bias")):
+            raise ValueError(f"{checkpoint.name} holds {name}, which the {owner} lacks.")

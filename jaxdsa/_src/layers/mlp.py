@@ -1,0 +1,46 @@
+"""The gated MLP."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.layers.base import AttentionAux, Layer, Parts
+from jaxdsa._src.layers.mlp_config import MlpConfig
+from jaxdsa._src.layers.projections import project
+from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.shards import Shards
+
+
+def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
+    gate, up = (x.astype(wide_type(x.dtype)) for x in (gate, up))
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    return jax.nn.silu(gate) * up
+
+
+class Mlp(Layer):
+    """A head axis splits its channels."""
+
+    config: MlpConfig
+    _CONFIG = MlpConfig
+    _SPLIT_BY_HEAD: ClassVar = {"gate_proj": "_ H", "up_proj": "_ H", "down_proj": "H"}
+
+    def __init__(self, config: MlpConfig, parts: Parts, cp: ContextParallel | None) -> None:
+        super().__init__(config, parts.dtype, cp, None)
+        self.gate_proj = parts.linear("gate_proj", config.hidden_size, config.intermediate_size)
+        self.up_proj = parts.linear("up_proj", config.hidden_size, config.intermediate_size)
+        self.down_proj = parts.linear("down_proj", config.intermediate_size, config.hidden_size)
+
+    def __call__(self, x: jax.Array, segment_ids: jax.Array, document_offsets: Any) -> jax.Array:
+        return self._on_all_ranks(x, segment_ids, None, document_offsets, lambda _: None)[0]
+
+    def _on_one_rank(
+        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux]:
+        # Recomputed, or its float32 steps would be kept.
+        activate = jax.checkpoint(functools.partial(swiglu, limit=self.config.swiglu_limit))
+        hidden = activate(project(self.gate_proj, x), project(self.up_proj, x)).astype(x.dtype)
+        return project(self.down_proj, hidden), AttentionAux()

@@ -1,0 +1,74 @@
+"""What a language model is made of."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from jaxdsa._src.base.checks import check_sizes
+from jaxdsa._src.layers.dense_config import HeadNorm
+from jaxdsa._src.layers.kinds import Config
+from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.streams import StreamsConfig
+
+_LONGEST_PERIOD = 8
+
+
+class BlockConfig(NamedTuple):
+    attention: Config
+    mlp: MlpConfig | ExpertsConfig
+
+    @property
+    def selects(self) -> bool:
+        return getattr(self.attention, "has_indexer", False)
+
+    @property
+    def routes_by_token(self) -> bool:
+        return getattr(self.mlp, "selects_by", None) == "token"
+
+
+class Run(NamedTuple):
+    """From layer `first` on, `period` is repeated. It has kinds of block, and their counts."""
+
+    first: int
+    period: tuple[tuple[BlockConfig, int], ...]
+    repeats: int
+
+    @property
+    def span(self) -> int:
+        return sum(count for _, count in self.period)
+
+    def layers(self, place: int) -> list[int]:
+        """The numbers of the layers at one place of the period."""
+        start = self.first + sum(count for _, count in self.period[:place])
+        starts = range(start, start + self.repeats * self.span, self.span)
+        return [first + n for first in starts for n in range(self.period[place][1])]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    blocks: tuple[BlockConfig, ...]
+    rms_norm_eps: float
+    norm: HeadNorm = "plain"
+    tie_word_embeddings: bool = False
+    streams: StreamsConfig | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self)
+
+    @property
+    def runs(self) -> list[Run]:
+        """Each is the one that spares the most blocks a program of their own."""
+        rest = tuple((block, len([*same])) for block, same in itertools.groupby(self.blocks))
+        runs, first = [], 0
+        while rest:
+            found = []
+            for size in range(1, min(_LONGEST_PERIOD, len(rest)) + 1):
+                repeats = 1
+                while rest[repeats * size : (repeats + 1) * size] == rest[:size]:
+                    repeats += 1
+                found.append(Run(first, rest[:size], repeats))
+            runs.append(run := max(found, key=lambda run: (run.repeats - 1) * len(run.period)))
+            first, rest = first + run.repeats * run.span, rest[run.repeats * len(run.period) :]
+        return runs

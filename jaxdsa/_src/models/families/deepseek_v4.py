@@ -1,0 +1,159 @@
+"""DeepSeek-V4: compressed attention, hyper-connections, and first layers that route by token."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.layers.compressed_config import (
+    HEAVY,
+    PUBLISHED_RATIOS,
+    SPARSE,
+    WINDOW,
+    CompressedSparseAttentionConfig,
+)
+from jaxdsa._src.layers.kinds import Config
+from jaxdsa._src.layers.mlp_config import ExpertsConfig
+from jaxdsa._src.layers.streams import StreamsConfig
+from jaxdsa._src.models.family import Family
+from jaxdsa._src.models.fields import (
+    Fields,
+    check_softmax_switches,
+    entry_of,
+    mlp_of,
+    mtp_number,
+    rope_of,
+    sizes_of,
+    with_rope,
+    yarn_of,
+)
+from jaxdsa._src.models.tensors import Stored, one_for_each
+
+_IN_TRANSFORMERS = {
+    "indexer.compressor.": "compressor.indexer.",
+    "indexer.q_b_proj.": "compressor.indexer.q_b_proj.",
+    "indexer.weights_proj.": "compressor.indexer.scorer.weights_proj.",
+}
+_PUBLISHED = {
+    "q_a_proj": "wq_a",
+    "q_a_norm": "q_norm",
+    "q_b_proj": "wq_b",
+    "kv_proj": "wkv",
+    "gate_proj": "wgate",
+    "position_bias": "ape",
+    "sinks": "attn_sink",
+    "o_a_proj": "wo_a",
+    "o_b_proj": "wo_b",
+}
+# Outside the attention, in order: from transformers' modules to the published names.
+_PUBLISHED_ELSEWHERE = {
+    ".mlp.": ".ffn.",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "e_score_correction_bias": "bias",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "attn_hc.": "hc_attn_",
+    "ffn_hc.": "hc_ffn_",
+    "hc_head.hc_": "hc_head_",
+    "embed_tokens": "embed",
+    "lm_head": "head",
+}
+
+
+def _attention(fields: Fields, layer: int) -> Config:
+    check_softmax_switches(fields)
+    rope = rope_of(fields)
+    listed = fields.get("layer_types") or fields.get("compress_ratios") or ()
+    if mtp_number(fields, layer) is not None and layer >= len(listed):
+        kind = WINDOW  # transformers saves no entry for these.
+    elif fields.get("layer_types"):
+        kind = entry_of("layer_types", fields["layer_types"], layer, PUBLISHED_RATIOS)
+    else:
+        kinds = {ratio: kind for kind, ratio in PUBLISHED_RATIOS.items()}
+        kind = kinds[entry_of("compress_ratios", fields["compress_ratios"], layer, kinds)]
+    older = {SPARSE: fields.get("compress_rate_csa"), HEAVY: fields.get("compress_rate_hca")}
+    ratio = older.get(kind) or (fields.get("compress_rates") or {}).get(kind)
+    if share := fields.get("partial_rotary_factor"):
+        fields = fields | {"qk_rope_head_dim": int(fields["head_dim"] * share)}
+    main, compress = rope.get("main", {}), rope.get("compress", rope | {"rope_theta": None})
+    check_choice("The window layers' rope_type", main.get("rope_type", "default"), ["default"])
+    return CompressedSparseAttentionConfig(
+        **sizes_of(CompressedSparseAttentionConfig, fields),
+        layer_type=kind,
+        compress_ratio=None if ratio == PUBLISHED_RATIOS[kind] else ratio,
+        rope_theta=main.get("rope_theta") or fields["rope_theta"],
+        compress_rope_theta=compress.get("rope_theta") or fields["compress_rope_theta"],
+        yarn=yarn_of({"attention_factor": 1} | compress | {"mscale_all_dim": 0}),
+        rms_norm_eps=fields["rms_norm_eps"],
+    )
+
+
+def _experts(fields: Fields, layer: int) -> ExpertsConfig:
+    by_token = layer < fields.get("num_hash_layers", 3)
+    if kinds := fields.get("mlp_layer_types"):
+        by_token = entry_of("mlp_layer_types", kinds, layer, ("hash_moe", "moe")) == "hash_moe"
+    for name, only in (
+        ("norm_topk_prob", True),
+        ("n_shared_experts", 1),
+        ("topk_method", "noaux_tc"),
+    ):
+        check_choice(name, fields.get(name, only), [only])
+    expert = mlp_of(fields, "moe_intermediate_size")
+    return ExpertsConfig(
+        expert=dataclasses.replace(expert, swiglu_limit=fields["swiglu_limit"]),
+        num_experts=fields["n_routed_experts"],
+        num_experts_per_tok=fields["num_experts_per_tok"],
+        shared_size=expert.intermediate_size,
+        scoring_func=fields["scoring_func"],
+        selects_by="token" if by_token else "biased_scores",
+        routed_scaling_factor=fields["routed_scaling_factor"],
+    )
+
+
+def _streams(fields: Fields) -> StreamsConfig:
+    return StreamsConfig(**{x.name: fields[x.name] for x in dataclasses.fields(StreamsConfig)})
+
+
+def _with_rope(fields: Fields, changes: Fields) -> Fields:
+    """Only the layers with compressed rows reach far, so only their rotation changes."""
+    rope, changes = rope_of(fields), {"attention_factor": 1.0} | changes
+    fields = fields | {
+        "compress_rope_theta": changes.get("rope_theta") or fields["compress_rope_theta"]
+    }
+    if "compress" in rope:
+        return fields | {"rope_parameters": rope | {"compress": rope["compress"] | changes}}
+    return with_rope(fields, {name: x for name, x in changes.items() if name != "rope_theta"})
+
+
+def _tensors(config: Config, parameters: Iterable[str]) -> list[Stored]:
+    return [
+        x._replace(names=_attention_names(x.names[0])) for x in one_for_each(config, parameters)
+    ]
+
+
+def _attention_names(name: str) -> list[str]:
+    """As transformers names its modules, as DeepSeek publishes, and as transformers saves."""
+    published = ".".join(_PUBLISHED.get(part, part) for part in name.split("."))
+    for ours, theirs in _IN_TRANSFORMERS.items():
+        if name.startswith(ours):
+            name = theirs + name.removeprefix(ours)
+    return list(dict.fromkeys([name, published, published.replace("kv_norm", "norm")]))
+
+
+def _own_name(name: str) -> str:
+    for ours, theirs in _PUBLISHED_ELSEWHERE.items():
+        name = name.replace(ours, theirs)
+    return name
+
+
+FAMILIES = {
+    "deepseek_v4": Family(
+        attention=_attention,
+        mlp=_experts,
+        streams=_streams,
+        attention_tensors=_tensors,
+        own_name=_own_name,
+        with_rope=_with_rope,
+    )
+}

@@ -1,0 +1,64 @@
+"""Llama, and what shares its code, such as SmolLM2."""
+
+import math
+from typing import Any
+
+from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.layers.dense_config import (
+    GroupedQueryAttentionConfig,
+)
+from jaxdsa._src.models.family import Family
+from jaxdsa._src.models.fields import (
+    Fields,
+    check_softmax_switches,
+    mlp_of,
+    rope_of,
+    rope_type,
+    yarn_of,
+)
+from jaxdsa._src.sequence.rope import Llama3Scaling
+
+
+def attention(fields: Fields, layer: int, **own: Any) -> GroupedQueryAttentionConfig:
+    """`own` is what another family's code fixes, and its values for fields that a file omits."""
+    check_softmax_switches(fields)
+    rope, heads = rope_of(fields), fields["num_attention_heads"]
+    rotated = rope.get("partial_rotary_factor") or fields.get("partial_rotary_factor")
+    if "partial_rotary_factor" not in own and rotated not in (None, 1):
+        raise ValueError(f"partial_rotary_factor = {rotated} is not supported in this family.")
+    given = {
+        "hidden_size": fields["hidden_size"],
+        "num_attention_heads": heads,
+        "num_key_value_heads": fields.get("num_key_value_heads") or heads,
+        "head_dim": fields.get("head_dim") or own.get("head_dim", fields["hidden_size"] // heads),
+        "rope_theta": rope.get("rope_theta") or fields.get("rope_theta", 10_000.0),
+        "partial_rotary_factor": rotated or own.get("partial_rotary_factor", 1.0),
+    }
+    if "qk_norm" in own:
+        given["rms_norm_eps"] = fields["rms_norm_eps"]
+    return GroupedQueryAttentionConfig(**own | given | _stretch(fields, rope))
+
+
+def _stretch(fields: Fields, rope: Fields) -> dict[str, Any]:
+    check_choice("rope_type", kind := rope_type(rope), ("default", "yarn", "llama3"))
+    if kind == "default":
+        return {}
+    length = "original_max_position_embeddings"
+    rope = rope | {length: rope.get(length) or fields["max_position_embeddings"]}
+    if kind == "llama3":
+        factors = {name: rope[name] for name in ("factor", "low_freq_factor", "high_freq_factor")}
+        return {"rope_scaling": Llama3Scaling(original_length=rope[length], **factors)}
+
+    def growth(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(rope["factor"], 1))
+
+    amplitude = growth(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = growth(rope["mscale"]) / growth(rope["mscale_all_dim"])
+    return {
+        "rope_scaling": yarn_of(rope | {"attention_factor": 1, "mscale_all_dim": 0}),
+        "rope_amplitude": rope.get("attention_factor") or amplitude,
+    }
+
+
+FAMILIES = {"llama": Family(attention=attention, mlp=lambda fields, _: mlp_of(fields))}

@@ -1,0 +1,63 @@
+"""How a family of published models describes itself."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxdsa._src.base.checks import check_choice, check_integer
+from jaxdsa._src.layers.dense_config import HeadNorm
+from jaxdsa._src.layers.kinds import Config
+from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.streams import StreamsConfig
+from jaxdsa._src.models.config import BlockConfig, ModelConfig
+from jaxdsa._src.models.fields import Fields, refuse, with_rope
+from jaxdsa._src.models.tensors import Stored, one_for_each
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """Its functions read `config.json`. They refuse settings that we would not reproduce, and
+    raise `KeyError` for a missing field.
+
+    Attributes:
+      attention: The config of one layer's attention.
+      mlp: That of what follows it. None if only single layers are read.
+      attention_tensors: How an attention's parameters are stored.
+      own_name: The family's name for any other tensor, from the one that most families give it.
+      with_rope: The fields with another rotary base, or with YaRN.
+    """
+
+    attention: Callable[[Fields, int], Config]
+    mlp: Callable[[Fields, int], MlpConfig | ExpertsConfig] | None
+    norm: HeadNorm = "plain"
+    streams: Callable[[Fields], StreamsConfig | None] = lambda _: None
+    attention_tensors: Callable[[Any, Iterable[str]], list[Stored]] = one_for_each
+    own_name: Callable[[str], str] = lambda name: name
+    with_rope: Callable[[Fields, Fields], Fields] = with_rope
+
+    def layer_config(self, fields: Fields, layer: int) -> Config:
+        further = fields.get("num_nextn_predict_layers") or fields.get("mtp_num_hidden_layers") or 0
+        count = fields.get("num_hidden_layers", layer + 1) + further
+        if layer >= count:
+            raise ValueError(f"The model has {count} layers, so no layer {layer}.")
+        return self.attention(fields, layer)
+
+    def model_config(self, fields: Fields) -> ModelConfig:
+        if self.mlp is None:
+            raise ValueError(
+                f"Of a {fields['model_type']} model, only load_layer reads some layers."
+            )
+        refuse(fields, "mlp_bias")
+        check_choice("hidden_act", fields.get("hidden_act", "silu"), ["silu", "swish"])
+        layers = range(check_integer("num_hidden_layers", fields["num_hidden_layers"]))
+        return ModelConfig(
+            vocab_size=fields["vocab_size"],
+            hidden_size=fields["hidden_size"],
+            blocks=tuple(
+                BlockConfig(self.attention(fields, n), self.mlp(fields, n)) for n in layers
+            ),
+            rms_norm_eps=fields["rms_norm_eps"],
+            norm=self.norm,
+            tie_word_embeddings=bool(fields.get("tie_word_embeddings")),
+            streams=self.streams(fields),
+        )

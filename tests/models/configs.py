@@ -1,0 +1,80 @@
+"""The `config.json` of a tiny model of each family."""
+
+import json
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxdsa
+from jaxdsa.nnx import new_model
+
+_COMMON = {"vocab_size": 37, "hidden_size": 24, "num_hidden_layers": 2, "rms_norm_eps": 1e-5}
+_COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 10}
+_COMMON |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "rope_theta": 500.0}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+_GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4}
+_GDN |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "head_dim": 16}
+_GDN |= {"layer_types": ["linear_attention", "full_attention"]}
+_QWEN_HYBRID = _GDN | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 14}
+_LATENT = {"kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+_LATENT |= {"num_key_value_heads": 4, "q_lora_rank": 12, "first_k_dense_replace": 1}
+_ROUTED = {"moe_intermediate_size": 6, "routed_scaling_factor": 2.5, "topk_group": 1}
+_V3 = _ROUTED | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_shared_experts": 2}
+_V3 |= {"n_group": 2, "norm_topk_prob": True}
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 8, "index_topk": 4}
+_KIMI = _LATENT | _ROUTED | {"q_lora_rank": None, "num_experts": 4, "num_experts_per_token": 2}
+_KIMI |= {"num_shared_experts": 1, "num_expert_group": 1, "moe_renormalize": True}
+_KDA = {"head_dim": 8, "num_heads": 2, "short_conv_kernel_size": 4}
+_KIMI |= {"linear_attn_config": _KDA | {"kda_layers": [1], "full_attn_layers": [2]}}
+_V4 = _V3 | _INDEXER | {"head_dim": 16, "qk_rope_head_dim": 4, "o_groups": 2, "o_lora_rank": 6}
+_V4 |= {"sliding_window": 5, "compress_ratios": [0, 4], "num_key_value_heads": 1, "q_lora_rank": 12}
+_V4 |= {"hc_mult": 3, "hc_sinkhorn_iters": 5, "hc_eps": 1e-6, "swiglu_limit": 0.7}
+_V4 |= {"num_hash_layers": 1, "n_shared_experts": 1, "scoring_func": "sqrtsoftplus"}
+_V4 |= {"compress_rope_theta": 900.0, "intermediate_size": 6}
+_SHARING = {"num_hidden_layers": 4, "first_k_dense_replace": 0, "n_group": 1}
+_SHARING |= {"indexer_types": ["full", "shared"] * 2}
+
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True, "num_hidden_layers": 3},
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 8, "mlp_only_layers": [0]},
+    "qwen3_next": _QWEN_HYBRID,
+    "qwen3_5_text": _GDN,
+    "qwen3_5_moe_text": _QWEN_HYBRID,
+    "kimi_linear": _KIMI,
+    "deepseek_v3": _LATENT | _V3,
+    "deepseek_v32": _LATENT | _V3 | _INDEXER,
+    "glm_moe_dsa": _LATENT | _V3 | _INDEXER | _SHARING,
+    "deepseek_v4": _V4,
+}
+DOCUMENTS = [np.random.default_rng(n).integers(0, 37, n) for n in (17, 4, 23)]
+TOKENS, IDS, _ = jaxdsa.pack_documents(DOCUMENTS, 24)
+
+
+def fields_of(family, **changes):
+    return {"model_type": family} | _COMMON | FAMILIES[family] | changes
+
+
+def write_config(folder, family, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields_of(family, **changes)))
+    return folder
+
+
+def tiny_model(folder, family, changes=None, **options):
+    """Its weights are drawn on the host: many start at 0 or 1, which would hide a mix-up."""
+    source = write_config(folder / family, family, **changes or {})
+    shapes = nnx.eval_shape(lambda: new_model(source, rngs=nnx.Rngs(0), **options))
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda x: (0.3 * random.standard_normal(x.shape)).astype(x.dtype), shapes)
+
+
+def results_and_gradients(model, tokens, ids, with_indexers=True, **arguments):
+    def objective(model):
+        log_probs, aux = model.log_probs(tokens, segment_ids=ids, **arguments)
+        losses = jax.tree.leaves([aux.indexer_loss, aux.balance_loss] if with_indexers else [])
+        return sum(x.sum() for x in losses) - log_probs.sum(), (log_probs, aux)
+
+    gradients, results = jax.grad(objective, has_aux=True)(model)
+    return *results, gradients

@@ -1,0 +1,131 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxdsa._src.checkpoints import model_saving
+from jaxdsa.nnx import load_model, save_model
+from tests.models.configs import fields_of, tiny_model, write_config
+from tests.support import assert_close
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Gives a model, and a folder with its tensors as `edit` leaves them."""
+
+    def make(family, edit=lambda x: x, changes=None, **more):
+        save_model(model := tiny_model(tmp_path, family, changes), tmp_path / "plain")
+        (shard,) = (tmp_path / "plain").glob("*.safetensors")
+        folder = write_config(tmp_path / "edited", family, **changes or {}, **more)
+        save_file(edit(load_file(shard)), folder / "model.safetensors")
+        return model, folder
+
+    return make
+
+
+def assert_same_weights(one, other):
+    assert_close(jax.tree.leaves(one), jax.tree.leaves(other), 0)
+
+
+def test_shards_tokenizer_files_and_tensors_that_are_not_ours(stored, tmp_path, monkeypatch):
+    extra = {"mtp.fc.weight": np.ones((2, 3), np.float32), "visual.ids": np.arange(3)}
+    model, folder = stored("llama", lambda tensors: tensors | extra)
+    (folder / "tokenizer.json").write_bytes(b"\xef\xbb\xbf{}\r\n")
+    monkeypatch.setattr(model_saving, "_SHARD_BYTES", 9000)
+    save_model(load_model(folder), tmp_path / "new")
+    shards = [load_file(x) for x in (tmp_path / "new").glob("*.safetensors")]
+    tensors = {name: x for shard in shards for name, x in shard.items()}
+    assert len(shards) > 3 and "lm_head.weight" not in tensors
+    assert_close({name: tensors[name] for name in extra}, extra, 0)
+    assert (tmp_path / "new/tokenizer.json").read_bytes() == b"\xef\xbb\xbf{}\r\n"
+    assert_same_weights(load_model(tmp_path / "new"), model)
+
+
+def test_experts_stored_as_two_tensors(stored, tmp_path):
+    def fuse(tensors):
+        def of(kind):
+            return np.stack([tensors.pop(f"{owner}{n}.{kind}_proj.weight") for n in range(4)])
+
+        owner = "model.layers.1.mlp.experts."
+        both, down = np.concatenate([of("gate"), of("up")], axis=1), of("down")
+        return tensors | {f"{owner}gate_up_proj": both, f"{owner}down_proj": down}
+
+    model, folder = stored("qwen3_moe", fuse)
+    save_model(load_model(folder), tmp_path / "new")
+    assert_same_weights(load_model(tmp_path / "new"), model)
+
+
+def test_fp4_and_fp8_are_read_and_saved_as_bfloat16(stored, tmp_path):
+    codes = np.random.default_rng(0).integers(0, 16, (24, 64), np.uint8)
+    scales = np.exp2(np.arange(48.0).reshape(24, 2) % 5 - 3)
+    sizes = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    want = np.where(codes < 8, 1, -1) * sizes[codes % 8] * scales.repeat(32, axis=1)
+
+    def quantise(tensors):
+        del tensors["model.layers.0.mlp.experts.3.down_proj.weight"]
+        return tensors | {
+            "layers.0.ffn.experts.3.w2.weight": (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int8),
+            "layers.0.ffn.experts.3.w2.scale": scales.astype(jnp.float8_e8m0fnu),
+            "mtp.0.e_proj.weight": np.full((3, 3), 1.5, jnp.float8_e4m3fn),
+            "mtp.0.e_proj.scale": np.full((1, 1), 4, jnp.float8_e8m0fnu),
+        }
+
+    more = {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}
+    _, folder = stored("deepseek_v4", quantise, {"moe_intermediate_size": 64}, **more)
+    model = load_model(folder)
+    np.testing.assert_array_equal(
+        model.stacks[0].blocks[0].mlp.experts.down_proj.kernel[0, 3], want.T
+    )
+    save_model(model, tmp_path / "new")
+    saved = load_file(next((tmp_path / "new").glob("*.safetensors")))
+    assert saved["layers.0.ffn.experts.3.w2.weight"].dtype == jnp.bfloat16
+    assert (saved["mtp.0.e_proj.weight"] == 6).all() and "mtp.0.e_proj.scale" not in saved
+    assert not more.keys() & json.loads((tmp_path / "new/config.json").read_text()).keys()
+    assert_same_weights(again := load_model(tmp_path / "new"), model)
+    assert again.route_tables == model.route_tables
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"model.layers.1.mlp.up_proj.bias": 10}, r"up_proj\.bias, which the model lacks"),
+        ({"lm_head.weight": (37, 24)}, "differs from the embedding"),
+        ({"model.norm.weight": 23}, r"has shape \(23,\); config.json implies \(24,\)"),
+    ],
+)
+def test_a_tensor_that_would_change_the_result_is_refused(stored, extra, message):
+    extra = {name: np.ones(shape, np.float32) for name, shape in extra.items()}
+    with pytest.raises(ValueError, match=message):
+        load_model(stored("llama", lambda tensors: tensors | extra)[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic"}}, "rope_type"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3", {"n_group": 3}, "n_group = 3"),
+        ("glm_moe_dsa", {"quantization_config": {"quant_method": "modelopt"}}, "modelopt"),
+        ("kimi_linear", {"moe_router_activation_func": "softmax"}, "scoring_func"),
+        ("deepseek_v4", {"norm_topk_prob": False}, "norm_topk_prob"),
+    ],
+)
+def test_a_field_that_would_change_the_result_is_refused(tmp_path, family, changes, message):
+    (tmp_path / "config.json").write_text(json.dumps(fields_of(family, **changes)))
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        load_model(tmp_path)
+
+
+def test_a_failed_save_leaves_nothing(tmp_path):
+    model = tiny_model(tmp_path, "llama")
+    model.stacks[0].blocks[0].mlp.up_proj.kernel.get_value()[2, 0, 0] = np.nan
+    with pytest.raises(ValueError, match=r"up_proj\.kernel holds NaN"):
+        save_model(model, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    with pytest.raises(ValueError, match="is not empty"):
+        save_model(model, tmp_path)

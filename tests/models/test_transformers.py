@@ -1,0 +1,136 @@
+"""Whole models against transformers: logits, every gradient, and the way back."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxdsa.nnx import Yarn, load_model, new_model, save_model
+from tests.models.configs import (
+    DOCUMENTS,
+    FAMILIES,
+    IDS,
+    TOKENS,
+    fields_of,
+    results_and_gradients,
+    write_config,
+)
+
+pytestmark = pytest.mark.transformers
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def theirs_from(folder, kind="AutoModelForCausalLM"):
+    import transformers
+
+    model, report = getattr(transformers, kind).from_pretrained(
+        folder, output_loading_info=True, **_EAGER
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model.eval()
+
+
+def saved_by_transformers(folder, family):
+    import transformers
+
+    from tests.checkpoints.tiny_models import randomised
+
+    config = transformers.AutoConfig.for_model(**fields_of(family))
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config, **_EAGER))
+    model.save_pretrained(folder, max_shard_size="20KB")
+    return model
+
+
+def their_logits(model, backward=False):
+    """Of each document alone, end to end."""
+    import torch
+
+    parts = []
+    for tokens in map(torch.tensor, DOCUMENTS):
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0]
+        if backward:
+            torch.nn.functional.cross_entropy(logits[:-1], tokens[1:], reduction="sum").backward()
+        parts.append(logits.detach().numpy())
+    return np.concatenate(parts)
+
+
+@jax.jit
+def our_logits(model):
+    return model(TOKENS, segment_ids=IDS)[0][IDS != 0]
+
+
+def assert_near(got, want, tolerance, name=""):
+    assert np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want), name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_load_differentiate_step_and_save(tmp_path, family):
+    import torch
+
+    theirs = saved_by_transformers(tmp_path / "old", family)
+    model = load_model(tmp_path / "old")
+    assert_near(our_logits(model), want := their_logits(theirs, backward=True), 1e-4)
+
+    # Their gradients, saved as weights, come back in the shape of ours.
+    *_, gradients = jax.jit(results_and_gradients, static_argnums=3)(model, TOKENS, IDS, False)
+    with torch.no_grad():
+        for x in *theirs.parameters(), *(x for n, x in theirs.named_buffers() if "bias" in n):
+            x.copy_(0 * x if x.grad is None else x.grad)
+    theirs.save_pretrained(tmp_path / "gradients")
+    wanted = jax.tree.leaves(load_model(tmp_path / "gradients"))
+    for (name, got), exact in zip(jax.tree.leaves_with_path(gradients), wanted, strict=True):
+        stacked = np.shape(got)[: "stacks" in str(name)]
+        for layer in np.ndindex(stacked):
+            assert_near(np.asarray(got)[layer], np.asarray(exact)[layer], 1e-3, str(name))
+
+    model = jax.tree.map(lambda x, d: np.asarray(x) - 0.01 * np.sign(d), model, gradients)
+    save_model(model, tmp_path / "new")
+    assert np.linalg.norm(our_logits(model) - want) > 0.02 * np.linalg.norm(want)
+    assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
+
+
+def test_a_vision_tower_is_carried_over(tmp_path):
+    from tests.checkpoints import tiny_models
+
+    theirs = tiny_models.new_model("qwen3_5", vocab_size=37, num_hidden_layers=1)
+    theirs.save_pretrained(tmp_path / "old")
+    save_model(model := load_model(tmp_path / "old"), tmp_path / "new")
+    again = theirs_from(tmp_path / "new", type(theirs).__name__)
+    assert_near(their_logits(again), our_logits(model), 1e-4)
+    for name, tensor in theirs.state_dict().items():
+        np.testing.assert_array_equal(again.state_dict()[name], tensor, name)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "deepseek_v4"])
+def test_a_fresh_model_with_a_longer_context(tmp_path, family):
+    source = write_config(tmp_path / "old", family)
+    longer = {"rope_theta": 70.0, "yarn": Yarn(factor=4, original_length=8)}
+    model = new_model(source, rngs=nnx.Rngs(0), **longer)
+    save_model(model, tmp_path / "new")
+    assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
+    plain = nnx.eval_shape(lambda: new_model(source, rngs=nnx.Rngs(0))).config
+    assert load_model(tmp_path / "new").config == model.config != plain
+
+
+def test_a_published_model(tmp_path):
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model = load_model(name)
+    save_model(model, tmp_path)
+    texts = "The ring passes keys from one device to the next.", "def add(a, b):\n    return a + b"
+    documents = transformers.AutoTokenizer.from_pretrained(tmp_path)(list(texts)).input_ids
+    ids = np.repeat([1, 2], [*map(len, documents)])[None]
+    got = jax.jit(lambda model, x: model.log_probs(x, segment_ids=ids)[0])(
+        model, np.concatenate(documents)[None]
+    )
+    for source in name, tmp_path:
+        theirs, want = (
+            transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32"),
+            [],
+        )
+        for tokens in map(torch.tensor, documents):
+            log_probs = theirs(tokens[None]).logits[0, :-1].log_softmax(-1)
+            want += [*log_probs.gather(1, tokens[1:, None])[:, 0].tolist(), 0]
+        np.testing.assert_allclose(got[0], want, rtol=0, atol=1e-3)

@@ -1,0 +1,64 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxdsa._src.ops.experts import core
+from jaxdsa._src.ops.experts.dispatch import most_rows, sort_by_expert
+from tests.experts_support import check_experts, experts_case, routed
+from tests.support import KERNELS, KERNELS_FP16, XLA, assert_same_bits, primitives
+
+ROUTES = np.random.default_rng(0).random((301, 5)).argsort()[:, :2].astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    "routes",
+    [ROUTES, np.full_like(ROUTES, 3), np.where(ROUTES == 2, -1, ROUTES), np.full_like(ROUTES, -1)],
+    ids=["spread", "all to one", "one gets none", "no token"],
+)
+def test_no_token_is_dropped(path, routes):
+    check_experts(path, routes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "sizes"), [(KERNELS, (512, 256)), (KERNELS_FP16, (384, 130))])
+def test_several_tiles_in_each_direction(kind, sizes):
+    check_experts(kind, np.tile(ROUTES, (30, 1)), *sizes)
+
+
+def test_tokens_in_chunks(path, monkeypatch):
+    monkeypatch.setattr(core, "_CHUNK_BYTES", 9000)
+    check_experts(path, ROUTES[:293])
+
+
+@pytest.mark.gpu
+def test_gradients_repeat():
+    inputs, cotangent = experts_case(KERNELS, ROUTES)
+    assert_same_bits(jax.jit(routed(KERNELS)), inputs, (ROUTES,), cotangent)
+
+
+def test_no_product_takes_more_than_one_experts_kernel():
+    inputs, cotangent = experts_case(XLA, ROUTES)
+    steps = primitives(jax.make_jaxpr(routed(XLA))(inputs, (ROUTES,), cotangent))
+    shapes = {x.aval.shape for s in steps if s.primitive.name == "dot_general" for x in s.invars}
+    assert shapes == {(128, 20), (128, 12), (128, 6), (20, 12), (6, 20)}
+
+
+_sorted = jax.jit(functools.partial(sort_by_expert, experts=4, capacity=most_rows(300, 4)))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(-1, 4), st.integers(1, 130)), min_size=1, max_size=6))
+def test_each_choice_gets_one_row_in_a_tile_of_its_expert(runs):
+    routes = np.resize(np.repeat(*np.int32(runs).T), 300)
+    groups, (choice, rows) = jax.device_get(_sorted(jnp.asarray(routes)))
+    is_here = (routes >= 0) & (routes < 4)
+    np.testing.assert_array_equal(rows[:, 0] >= 0, is_here)
+    np.testing.assert_array_equal(choice[rows[is_here, 0]], np.flatnonzero(is_here))
+    np.testing.assert_array_equal(groups.expert[0, rows[is_here, 0] // 128], routes[is_here])
+    assert (choice >= 0).sum() == is_here.sum()
+    assert list(groups.tiles[0]) == [-(-(routes == n).sum() // 128) for n in range(4)]
