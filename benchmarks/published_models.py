@@ -34,8 +34,13 @@ def fresh_model(name, changes=None, **options):
         return new_model(folder, rngs=nnx.Rngs(0), dtype="bfloat16", **options)
 
 
+@jax.value_and_grad
+def loss_and_gradients(model, tokens):
+    return -model.log_probs(tokens)[0].mean()
+
+
 def step(model, state, tokens):
     """Float32 parameters, bfloat16 products, AdamW, and every block recomputed."""
-    loss, gradients = jax.value_and_grad(lambda model: -model.log_probs(tokens)[0].mean())(model)
+    loss, gradients = loss_and_gradients(model, tokens)
     updates, state = OPTIMIZER.update(gradients, state, model)
     return optax.apply_updates(model, updates), state, loss

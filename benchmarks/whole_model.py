@@ -20,7 +20,7 @@ from common import (
     temporary_gigabytes,
 )
 from published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
-from published_models import OPTIMIZER, fresh_model, step
+from published_models import OPTIMIZER, fresh_model, loss_and_gradients, step
 
 TOKENS = 32_768
 
@@ -53,13 +53,8 @@ def time_step(name, tokens):
     report(
         f"{name}, {tokens} tokens", f"{1e3 * statistics.median(times[1:]):8.0f} ms, {peak:.1f} GB"
     )
-    held = [model, state]
-
-    def once():
-        *held[:], loss = run(*held, row)
-        return loss
-
-    report_kernels(once)
+    del state
+    report_kernels(jax.jit(loss_and_gradients, compiler_options=COMPILER_OPTIONS), model, row)
 
 
 def expert_passes(stacked, x, d_y):

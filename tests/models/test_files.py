@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxdsa._src.checkpoints import model_saving
 from jaxdsa.nnx import load_model, save_model
-from tests.models.configs import fields_of, tiny_model, write_config
+from tests.models.configs import IDS, TOKENS, fields_of, tiny_model, write_config
 from tests.support import assert_close
 
 
@@ -65,7 +65,7 @@ def test_fp4_and_fp8_are_read_and_saved_as_bfloat16(stored, tmp_path):
     want = np.where(codes < 8, 1, -1) * sizes[codes % 8] * scales.repeat(32, axis=1)
 
     def quantise(tensors):
-        del tensors["model.layers.0.mlp.experts.3.down_proj.weight"]
+        del tensors["model.layers.0.ffn.experts.3.w2.weight"]
         return tensors | {
             "layers.0.ffn.experts.3.w2.weight": (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int8),
             "layers.0.ffn.experts.3.w2.scale": scales.astype(jnp.float8_e8m0fnu),
@@ -129,3 +129,27 @@ def test_a_failed_save_leaves_nothing(tmp_path):
     assert not (tmp_path / "new").exists()
     with pytest.raises(ValueError, match="is not empty"):
         save_model(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "names"),
+    [
+        ("qwen3_5_moe_text", "mtp_num_hidden_layers", ["fc.weight", "layers.0.mlp.gate.weight"]),
+        ("deepseek_v4", "num_nextn_predict_layers", ["0.hc_head_fn", "0.ffn.experts.1.w2.weight"]),
+    ],
+)
+@pytest.mark.slow
+def test_a_block_for_a_further_token_is_stored_and_learns(tmp_path, family, field, names):
+    save_model(model := tiny_model(tmp_path, family, {field: 1}, mtp=True), tmp_path / "saved")
+    tensors = load_file(next((tmp_path / "saved").glob("*.safetensors")))
+    assert {f"mtp.{name}" for name in names} <= tensors.keys()
+    assert_same_weights(load_model(tmp_path / "saved", mtp=True), model)
+
+    def objective(model):
+        found = model.log_probs(TOKENS, segment_ids=IDS)[1].mtp_log_probs
+        return found.sum(), found
+
+    gradients, found = jax.jit(jax.grad(objective, has_aux=True))(model)
+    counted = np.pad((IDS[:, 2:] == IDS[:, :-2]) & (IDS[:, 2:] != 0), ((0, 0), (0, 2)))
+    np.testing.assert_array_equal(found[0] < 0, counted)
+    assert all(x.any() for x in jax.tree.leaves(gradients.mtp))

@@ -13,6 +13,7 @@ from tests.models.configs import (
     TOKENS,
     fields_of,
     results_and_gradients,
+    tiny_model,
     write_config,
 )
 
@@ -60,7 +61,7 @@ def our_logits(model):
 
 
 def assert_near(got, want, tolerance, name=""):
-    assert np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want), name
+    assert np.linalg.norm(np.subtract(got, want)) <= tolerance * np.linalg.norm(want), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -134,3 +135,23 @@ def test_a_published_model(tmp_path):
             log_probs = theirs(tokens[None]).logits[0, :-1].log_softmax(-1)
             want += [*log_probs.gather(1, tokens[1:, None])[:, 0].tolist(), 0]
         np.testing.assert_allclose(got[0], want, rtol=0, atol=1e-3)
+
+
+def test_the_block_that_predicts_a_further_token(tmp_path):
+    import torch
+    from transformers.modeling_layers import MtpModel
+
+    # transformers looks for this block only under the published model's number.
+    changes = {"num_hidden_layers": 61, "first_k_dense_replace": 60, "num_nextn_predict_layers": 1}
+    save_model(tiny_model(tmp_path, "deepseek_v3", changes, mtp=True), tmp_path / "saved")
+    tokens, theirs = torch.tensor(DOCUMENTS[0])[None], theirs_from(tmp_path / "saved")
+    states = theirs.model(tokens, use_cache=False).last_hidden_state[:, :-2]
+    further = MtpModel.from_pretrained(theirs)
+    states = further.forward_layer(
+        0, states, torch.arange(15)[None], None, input_ids=tokens[:, 1:-1]
+    )
+    want = theirs.lm_head(states)[0].log_softmax(-1).gather(1, tokens[0, 2:, None])[:, 0]
+    got = jax.jit(lambda model: model.log_probs(TOKENS, segment_ids=IDS)[1].mtp_log_probs)
+    assert_near(
+        got(load_model(tmp_path / "saved", mtp=True))[0, 0, :17], [*want.tolist(), 0, 0], 1e-4
+    )

@@ -7,6 +7,7 @@ import jax
 
 from jaxdsa._src.layers.base import parameters_by_name
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig
+from jaxdsa._src.models.blocks import Block
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.models.tensors import MODEL_PREFIXES, Stored, prefixes, stored_name
@@ -47,37 +48,52 @@ def table_names(family: Family, model: LanguageModel) -> list[list[str]]:
 
 def tensors_of(family: Family, model: LanguageModel, ours: Mapping[str, Any]) -> Iterator[Tensor]:
     """For a model without adapters, whose arrays are `ours`."""
-
-    def plain(parameter: str, start: str = "") -> list[str]:
-        return all_names(family, start + _RENAMED.get(parameter, stored_name(parameter)))
-
-    yield from (Tensor(Stored(plain(x), [x]), ()) for x in ours if not x.startswith("stacks."))
+    count = len(model.config.blocks)
+    for name in ours:
+        if name.startswith("mtp."):
+            _, depth, rest = name.split(".", 2)
+            rest = f"shared_head.{rest}" if rest == "norm.scale" else rest
+            names = _names(family, rest, count + int(depth))
+            yield Tensor(Stored(_at_depth(family, names, int(depth)), [name]), ())
+        elif not name.startswith("stacks."):
+            yield Tensor(Stored(_names(family, name), [name]), ())
     for number, stack in enumerate(model.stacks):
         for place, block in enumerate(stack.blocks):
             owner = f"stacks.{number}.blocks.{place}."
-            own = [x.removeprefix(owner) for x in ours if x.startswith(owner)]
-            attention = family.attention_tensors(
-                block.config.attention, parameters_by_name(block.self_attn)
-            )
-            module = (
-                ".linear_attn."
-                if isinstance(block.config.attention, GatedDeltaNetConfig)
-                else ".self_attn."
-            )
+            shapes = {x.removeprefix(owner): ours[x].shape for x in ours if x.startswith(owner)}
             for repeat, layer in enumerate(stack.run.layers(place)):
-                starts = sorted(prefixes(layer, None), key=lambda x: not x.endswith(module))
-                for stored in attention:
-                    names = [start + x for start in starts for x in stored.names]
-                    parameters = [f"{owner}self_attn.{x}" for x in stored.parameters]
-                    yield Tensor(Stored(names, parameters, stored.groups), (repeat,))
-                for name in own:
-                    if name.startswith("mlp.experts."):
-                        for expert in range(ours[owner + name].shape[1]):
-                            names = plain(
-                                name.replace("experts.", f"experts.{expert}."), f"layers.{layer}."
-                            )
-                            yield Tensor(Stored(names, [owner + name]), (repeat, expert))
-                    elif not name.startswith("self_attn."):
-                        yield Tensor(
-                            Stored(plain(name, f"layers.{layer}."), [owner + name]), (repeat,)
-                        )
+                for stored, expert in _of_block(family, block, shapes, layer):
+                    names = _at_depth(family, stored.names, layer - count)
+                    parameters = [owner + x for x in stored.parameters]
+                    yield Tensor(Stored(names, parameters, stored.groups), (repeat, *expert))
+
+
+def _of_block(
+    family: Family, block: Block, shapes: Mapping[str, Any], layer: int
+) -> Iterator[tuple[Stored, tuple[int, ...]]]:
+    config = block.config.attention
+    module = ".linear_attn." if isinstance(config, GatedDeltaNetConfig) else ".self_attn."
+    starts = sorted(prefixes(layer, None), key=lambda x: not x.endswith(module))
+    for stored in family.attention_tensors(config, parameters_by_name(block.self_attn)):
+        names = [start + x for start in starts for x in stored.names]
+        yield Stored(names, [f"self_attn.{x}" for x in stored.parameters], stored.groups), ()
+    for name, shape in shapes.items():
+        if name.startswith("mlp.experts."):
+            for expert in range(shape[1]):
+                numbered = name.replace("experts.", f"experts.{expert}.")
+                yield Stored(_names(family, numbered, layer), [name]), (expert,)
+        elif not name.startswith("self_attn."):
+            yield Stored(_names(family, name, layer), [name]), ()
+
+
+def _names(family: Family, parameter: str, layer: int | None = None) -> list[str]:
+    name = _RENAMED.get(parameter, stored_name(parameter))
+    return all_names(family, name if layer is None else f"layers.{layer}.{name}")
+
+
+def _at_depth(family: Family, names: list[str], depth: int) -> list[str]:
+    """A layer of the model's own has a negative depth."""
+    if depth < 0 or family.mtp_name is None:
+        return names
+    renamed = [family.mtp_name(depth, x.partition("layers.")[2].partition(".")[2]) for x in names]
+    return [*dict.fromkeys(start + x for start in ("", "model.") for x in renamed)]

@@ -20,7 +20,8 @@ from jaxdsa._src.checkpoints import writing
 from jaxdsa._src.checkpoints.api import check_finite
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.inventory import Tensor, table_names, tensors_of
-from jaxdsa._src.checkpoints.model_loading import Path, Reader, arrays_of
+from jaxdsa._src.checkpoints.model_loading import Path
+from jaxdsa._src.checkpoints.reader import Reader, arrays_of
 from jaxdsa._src.checkpoints.weights import Weight, scale_names
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.models.families import family_and_fields

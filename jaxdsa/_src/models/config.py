@@ -49,6 +49,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     blocks: tuple[BlockConfig, ...]
+    further: tuple[BlockConfig, ...] = ()  # Those that predict further tokens.
     rms_norm_eps: float
     norm: HeadNorm = "plain"
     tie_word_embeddings: bool = False
@@ -56,6 +57,14 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_sizes(self)
+
+    @property
+    def mtp_depth(self) -> int:
+        return len(self.further)
+
+    @property
+    def all_blocks(self) -> tuple[BlockConfig, ...]:
+        return self.blocks + self.further
 
     @property
     def runs(self) -> list[Run]:
@@ -71,4 +80,4 @@ class ModelConfig:
                 found.append(Run(first, rest[:size], repeats))
             runs.append(run := max(found, key=lambda run: (run.repeats - 1) * len(run.period)))
             first, rest = first + run.repeats * run.span, rest[run.repeats * len(run.period) :]
-        return runs
+        return runs + [Run(first + n, ((block, 1),), 1) for n, block in enumerate(self.further)]

@@ -24,6 +24,9 @@ class Family:
       mlp: That of what follows it. None if only single layers are read.
       attention_tensors: How an attention's parameters are stored.
       own_name: The family's name for any other tensor, from the one that most families give it.
+      mtp_depth: How many blocks predict further tokens.
+      mtp_name: The name of such a block's tensor, from its depth and its name in the layer.
+        None if they are simply the next layers.
       with_rope: The fields with another rotary base, or with YaRN.
     """
 
@@ -33,29 +36,33 @@ class Family:
     streams: Callable[[Fields], StreamsConfig | None] = lambda _: None
     attention_tensors: Callable[[Any, Iterable[str]], list[Stored]] = one_for_each
     own_name: Callable[[str], str] = lambda name: name
+    mtp_depth: Callable[[Fields], int] = lambda fields: fields.get("num_nextn_predict_layers") or 0
+    mtp_name: Callable[[int, str], str] | None = None
     with_rope: Callable[[Fields, Fields], Fields] = with_rope
 
     def layer_config(self, fields: Fields, layer: int) -> Config:
-        further = fields.get("num_nextn_predict_layers") or fields.get("mtp_num_hidden_layers") or 0
-        count = fields.get("num_hidden_layers", layer + 1) + further
+        count = fields.get("num_hidden_layers", layer + 1) + self.mtp_depth(fields)
         if layer >= count:
             raise ValueError(f"The model has {count} layers, so no layer {layer}.")
         return self.attention(fields, layer)
 
-    def model_config(self, fields: Fields) -> ModelConfig:
+    def model_config(self, fields: Fields, mtp: bool) -> ModelConfig:
         if self.mlp is None:
             raise ValueError(
                 f"Of a {fields['model_type']} model, only load_layer reads some layers."
             )
         refuse(fields, "mlp_bias")
         check_choice("hidden_act", fields.get("hidden_act", "silu"), ["silu", "swish"])
-        layers = range(check_integer("num_hidden_layers", fields["num_hidden_layers"]))
+        count = check_integer("num_hidden_layers", fields["num_hidden_layers"])
+        if mtp and not self.mtp_depth(fields):
+            raise ValueError("mtp=True, but the model has no block that predicts further tokens.")
+        layers = range(count + mtp * self.mtp_depth(fields))
+        blocks = tuple(BlockConfig(self.attention(fields, n), self.mlp(fields, n)) for n in layers)
         return ModelConfig(
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
-            blocks=tuple(
-                BlockConfig(self.attention(fields, n), self.mlp(fields, n)) for n in layers
-            ),
+            blocks=blocks[:count],
+            further=blocks[count:],
             rms_norm_eps=fields["rms_norm_eps"],
             norm=self.norm,
             tie_word_embeddings=bool(fields.get("tie_word_embeddings")),

@@ -2,23 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax import lax
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.checks import Shapes, as_indices, check_values
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.base import Parts
-from jaxdsa._src.layers.mlp_config import ExpertsConfig
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.blocks import Block, Choices, Packing, Stack, new_norm
+from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
+from jaxdsa._src.models.mtp import FurtherDepth
 from jaxdsa._src.models.sharding import Placement
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.log_probs import target_log_probs
@@ -40,6 +39,8 @@ class ModelAux:
       expert_counts: int32 [layers, E]: how many tokens chose each expert.
       balance_loss: float32 [layers], with no coefficient: E times the sum, over experts, of an
         expert's share of the choices times its mean share of the scores. Even routing gives 1.
+      mtp_log_probs: float32 [depths, B, T], with `mtp=True`: as `log_probs`, for the token that is
+        1, 2, ... further on. Those depths' blocks are the last layers of the other fields.
     """
 
     indices: jax.Array | None
@@ -48,26 +49,7 @@ class ModelAux:
     routes: jax.Array | None
     expert_counts: jax.Array | None
     balance_loss: jax.Array | None
-
-
-class RouteTables(NamedTuple):
-    """Each token's experts in the layers that route by token. As bytes they are static, so that
-    neither a gradient nor a weight decay meets them.
-    """
-
-    shape: tuple[int, ...]  # [layers, vocabulary, k]
-    content: bytes
-
-    @classmethod
-    def of(cls, tables: np.ndarray) -> "RouteTables":
-        return cls(tables.shape, tables.astype(np.int32).tobytes())
-
-    @property
-    def array(self) -> np.ndarray:
-        return np.frombuffer(self.content, np.int32).reshape(self.shape)
-
-    def __repr__(self) -> str:
-        return f"RouteTables{self.shape}"
+    mtp_log_probs: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,7 +76,7 @@ class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig, options: ModelOptions, *, rngs: nnx.Rngs) -> None:
         self.config, self.options, self.remat = config, options, True
         self.source: Any = None
-        self.route_tables: Any = nnx.static(_random_tables(config))
+        self.route_tables: Any = nnx.static(random_tables(config))
         parts = Parts(options.dtype, options.param_dtype, rngs, {}, config.rms_norm_eps)
 
         def new_block(block: BlockConfig, key: jax.Array) -> Block:
@@ -115,6 +97,7 @@ class LanguageModel(nnx.Module):
         self.norm = new_norm(config, parts)
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
         self.lm_head = None if tied else parts.linear("lm_head", *sizes)
+        self.mtp = nnx.List(FurtherDepth(config, parts) for _ in range(config.mtp_depth))
 
     def __call__(
         self,
@@ -136,10 +119,8 @@ class LanguageModel(nnx.Module):
           routes: As in `ModelAux`, in place of the routers' own choices.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
-        tokens, segment_ids = self._checked(tokens, segment_ids)
-        x, aux = self._states(
-            tokens, segment_ids, positions, Choices(indices, routes), document_offsets
-        )
+        given = Choices(indices, routes)
+        x, _, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
         return self._per_token(_logits, (x,), self._output_table, document_offsets), aux
 
     def log_probs(
@@ -156,12 +137,8 @@ class LanguageModel(nnx.Module):
 
         It is 0 at a document's last token and on padding. It never holds all logits.
         """
-        tokens, segment_ids = self._checked(tokens, segment_ids)
-        x, aux = self._states(
-            tokens, segment_ids, positions, Choices(indices, routes), document_offsets
-        )
-        packing: Any = {"segment_ids": segment_ids, "document_offsets": document_offsets}
-        targets = mtp_roll((tokens, segment_ids != 0), cp=self.options.cp, **packing)
+        given = Choices(indices, routes)
+        x, targets, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
         return self._per_token(_log_probs, (x, *targets), self._output_table, document_offsets), aux
 
     @property
@@ -190,91 +167,66 @@ class LanguageModel(nnx.Module):
         )
         return tokens, segment_ids
 
-    def _states(
-        self,
-        tokens: jax.Array,
-        segment_ids: jax.Array,
-        positions: Any,
-        given: Choices,
-        offsets: Any,
-    ) -> tuple[jax.Array, ModelAux]:
+    def _run(
+        self, tokens: Any, segment_ids: Any, positions: Any, given: Choices, offsets: Any
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array], ModelAux]:
+        """The last states, each token's next one and whether it has one, and the aux."""
         config, options = self.config, self.options
-        tables = None if self.route_tables is None else self.route_tables.array
-        x, counted, by_token = self._per_token(
-            _embed,
-            (tokens, segment_ids),
-            (self.embed_tokens.embedding[...], tables),
-            offsets,
-            dtype=options.dtype,
-        )
+        auxes: list[Any] = []
+        tokens, segment_ids = self._checked(tokens, segment_ids)
+        tables = self.embed_tokens.embedding[...], self.route_tables and self.route_tables.array
+
+        def embed(tokens: jax.Array) -> Any:
+            return self._per_token(
+                _embed, (tokens, segment_ids), tables, offsets, dtype=options.dtype
+            )
+
+        def run(stack: Stack, x: jax.Array, latest: Any) -> Any:
+            layers = map(stack.run.layers, range(len(stack.run.period)))
+            own = [jax.tree.map(lambda *x: jnp.stack(x), *(choices[n] for n in x)) for x in layers]
+            carry, found = stack(
+                x, latest, packing, own, remat=self.remat, place=options.placement.constrain
+            )
+            auxes.append([(*selected, *routed) for selected, routed in found])
+            return carry
+
+        def normalised(owner: Any, x: jax.Array) -> jax.Array:
+            x = x if owner.hc_head is None else owner.hc_head.read(x)[0]
+            return jnp.where(segment_ids[..., None] != 0, owner.norm(x), 0)
+
+        def roll(targets: Any) -> Any:
+            return mtp_roll(
+                targets, segment_ids=segment_ids, cp=options.cp, document_offsets=offsets
+            )
+
+        x, counted, by_token = embed(tokens)
         packing = Packing(segment_ids, counted if positions is None else positions, offsets)
+        choices, latest = choices_by_layer(config, given, by_token, tokens), None
         if config.streams is not None:
             x = jnp.stack([x] * config.streams.hc_mult, axis=2)
-        choices, latest, auxes = _choices_by_layer(config, given, by_token, tokens), None, {}
         if any(block.borrows_indices for stack in self.stacks for block in stack.blocks):
             first: Any = config.blocks[0].attention
             size = first.index_topk if given.indices is None else given.indices.shape[-1]
             latest = jnp.broadcast_to(jnp.full_like(counted, -1)[..., None], (*tokens.shape, size))
-        for stack in self.stacks:
-            layers = [stack.run.layers(place) for place in range(len(stack.run.period))]
-            own = [
-                jax.tree.map(lambda *x: jnp.stack(x), *(choices[n] for n in numbers))
-                for numbers in layers
-            ]
-            (x, latest), found = stack(
-                x, latest, packing, own, remat=self.remat, place=options.placement.constrain
+        stacks, own = list(self.stacks), len(self.stacks) - config.mtp_depth
+        for stack in stacks[:own]:
+            x, latest = run(stack, x, latest)
+        last = state = normalised(self, x)
+        following = targets = roll((tokens, segment_ids != 0))
+        further = []
+        for depth, stack in zip(self.mtp, stacks[own:], strict=True):
+            joined = depth.join(state if config.streams is None else x, embed(targets[0])[0])
+            x, latest = run(stack, joined, latest)
+            state, targets = normalised(depth, x), roll(targets)
+            further.append(
+                self._per_token(_log_probs, (state, *targets), self._output_table, offsets)
             )
-            auxes[stack.run.first] = [(*selected, *routed) for selected, routed in found]
-        x = x if self.hc_head is None else self.hc_head.read(x)[0]
-        x = jnp.where(segment_ids[..., None] != 0, self.norm(x), 0)
-        fields = range(len(dataclasses.fields(ModelAux)))
-        return x, ModelAux(
-            *(_in_layer_order([[aux[n] for aux in run] for run in auxes.values()]) for n in fields)
-        )
-
-
-def _random_tables(config: ModelConfig) -> RouteTables | None:
-    mlps: list[Any] = [block.mlp for block in config.blocks if block.routes_by_token]
-    if not mlps:
-        return None
-    starts = np.random.default_rng(0).integers(
-        0, mlps[0].num_experts, (len(mlps), config.vocab_size, 1)
-    )
-    return RouteTables.of((starts + np.arange(mlps[0].num_experts_per_tok)) % mlps[0].num_experts)
-
-
-def _choices_by_layer(
-    config: ModelConfig, given: Choices, by_token: Any, tokens: jax.Array
-) -> list[Choices]:
-    numbered = list(enumerate(config.blocks))
-    selecting = [n for n, block in numbered if block.selects]
-    routing = [n for n, block in numbered if isinstance(block.mlp, ExpertsConfig)]
-
-    def by_layer(name: str, array: Any, layers: list[int]) -> dict[int, jax.Array]:
-        if array is None:
-            return {}
-        Shapes().check(name, array, "layers B T K", "integer")
-        if array.shape[:3] != (wanted := (len(layers), *tokens.shape)):
-            raise ValueError(
-                f"{name} must have shape [layers, B, T, K] that begins {wanted}; got {array.shape}."
-            )
-        return dict(zip(layers, as_indices(array), strict=True))
-
-    indices, routes = (
-        by_layer("indices", given.indices, selecting),
-        by_layer("routes", given.routes, routing),
-    )
-    if by_token is not None and not routes:
-        hashed = (n for n, block in numbered if block.routes_by_token)
-        routes = dict(zip(hashed, jnp.unstack(by_token, axis=2), strict=True))
-    return [Choices(indices.get(n), routes.get(n)) for n, _ in numbered]
-
-
-def _in_layer_order(runs: list[list[Any]]) -> jax.Array | None:
-    """From [repeats, count, ...] or None, for each place of each run."""
-    present = ([x for x in places if x is not None] for places in runs)
-    parts = [lax.collapse(jnp.concatenate(places, axis=1), 0, 2) for places in present if places]
-    return jnp.concatenate(parts) if parts else None
+        by_field = zip(*(zip(*places, strict=True) for places in auxes), strict=True)
+        stacked: list[Any] = [
+            *map(in_layer_order, by_field),
+            jnp.stack(further) if further else None,
+        ]
+        return last, following, ModelAux(*stacked)
 
 
 def _embed(

@@ -14,6 +14,7 @@ from jaxdsa._src.models.fields import (
     check_softmax_switches,
     entry_of,
     mlp_of,
+    mtp_number,
     rope_of,
     sizes_of,
     with_unit_yarn,
@@ -37,7 +38,7 @@ def _attention(fields: Fields, layer: int) -> Config:
 
 def mlp_or_experts(fields: Fields, layer: int) -> MlpConfig | ExpertsConfig:
     is_dense = layer < fields.get("first_k_dense_replace", 3)
-    if kinds := fields.get("mlp_layer_types"):
+    if (kinds := fields.get("mlp_layer_types")) and mtp_number(fields, layer) is None:
         is_dense = entry_of("mlp_layer_types", kinds, layer, ("dense", "sparse")) == "dense"
     if is_dense:
         return mlp_of(fields)

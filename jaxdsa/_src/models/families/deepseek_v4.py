@@ -91,7 +91,9 @@ def _attention(fields: Fields, layer: int) -> Config:
 
 def _experts(fields: Fields, layer: int) -> ExpertsConfig:
     by_token = layer < fields.get("num_hash_layers", 3)
-    if kinds := fields.get("mlp_layer_types"):
+    if mtp_number(fields, layer) is not None:
+        by_token = False
+    elif kinds := fields.get("mlp_layer_types"):
         by_token = entry_of("mlp_layer_types", kinds, layer, ("hash_moe", "moe")) == "hash_moe"
     for name, only in (
         ("norm_topk_prob", True),
@@ -154,6 +156,7 @@ FAMILIES = {
         streams=_streams,
         attention_tensors=_tensors,
         own_name=_own_name,
+        mtp_name=lambda depth, name: f"mtp.{depth}.{name.removeprefix('shared_head.')}",
         with_rope=_with_rope,
     )
 }

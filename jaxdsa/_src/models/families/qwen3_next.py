@@ -64,10 +64,18 @@ def _tensors(config: Config, parameters: Iterable[str], *, interleaved: bool) ->
     ]
 
 
+_AROUND_MTP = {
+    "enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "eh_proj.weight": "mtp.fc.weight",
+    "shared_head.norm.weight": "mtp.norm.weight",
+}
 _QWEN3_5 = Family(
     attention=_attention,
     mlp=lambda fields, _: mlp_of(fields),
     norm="zero_centered",
+    mtp_depth=lambda fields: fields.get("mtp_num_hidden_layers") or 0,
+    mtp_name=lambda depth, name: _AROUND_MTP.get(name, f"mtp.layers.{depth}.{name}"),
     own_name=lambda name: name.replace("shared_experts", "shared_expert"),
     attention_tensors=functools.partial(_tensors, interleaved=False),
 )
@@ -75,6 +83,8 @@ FAMILIES = {
     "qwen3_next": dataclasses.replace(
         _QWEN3_5,
         mlp=_mlp_or_experts,
+        # Its published config is silent about the one block that its files hold.
+        mtp_depth=lambda fields: fields.get("num_nextn_predict_layers", 1),
         attention_tensors=functools.partial(_tensors, interleaved=True),
     ),
     "qwen3_5_text": _QWEN3_5,

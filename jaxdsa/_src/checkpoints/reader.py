@@ -1,0 +1,121 @@
+"""The weights of a whole model in its checkpoint."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdsa._src.checkpoints import fp8
+from jaxdsa._src.checkpoints.files import Checkpoint
+from jaxdsa._src.checkpoints.inventory import Tensor, all_names, table_names, tensors_of
+from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
+from jaxdsa._src.layers.base import names_along
+from jaxdsa._src.models.families import family_and_fields
+from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.tensors import Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What `save_model` needs. It is static, and two sources of one config share their programs."""
+
+    config_json: str = dataclasses.field(repr=False)
+    checkpoint: Checkpoint = dataclasses.field(compare=False, repr=False)
+    has_weights: bool = dataclasses.field(compare=False)
+
+
+def arrays_of(model: LanguageModel) -> dict[str, Any]:
+    return {".".join(names_along(keys)): x for keys, x in jax.tree.leaves_with_path(model)}
+
+
+class Reader:
+    """Finds and checks every weight of a model without adapters, before it reads any."""
+
+    def __init__(self, source: Source, model: LanguageModel) -> None:
+        whole, self._checkpoint = json.loads(source.config_json), source.checkpoint
+        self.family, fields = family_and_fields(whole)
+        self.block = fp8.block_size((fields | whole).get("quantization_config"))
+        self._model, self._ours = model, arrays_of(model)
+        self.weights = [(x, self._find(x)) for x in tensors_of(self.family, model, self._ours)]
+        self._holding = {
+            (name, x.place): (x, w) for x, w in self.weights for name in x.stored.parameters
+        }
+        self.weights += [(x, self._find(x)) for x in self._copies_for_further_depths()]
+        self.used = {weight.name for _, weight in self.weights} | {x.name for x in self.tables()}
+        self.used |= self._repeated_head()
+        refuse_unknown(
+            self._checkpoint,
+            filter(self._belongs_to_a_block, self._checkpoint.shards.keys() - self.used),
+            "model",
+        )
+
+    def tables(self) -> list[Weight]:
+        names, tables = table_names(self.family, self._model), self._model.route_tables
+        return [Weight.find(self._checkpoint, x, tables.shape[1:], None) for x in names]
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """A shard of a parameter. Only the tensors that it touches are read, one at a time."""
+        like = self._ours[name]
+        depth = next(n for n in range(3) if (name, (0,) * n) in self._holding)
+        ranges = [range(size)[part] for size, part in zip(like.shape, index, strict=True)]
+        shard = np.empty([*map(len, ranges)], like.dtype)
+        for place in np.ndindex(shard.shape[:depth]):
+            tensor, weight = self._holding[
+                name, tuple(x[n] for x, n in zip(ranges, place, strict=False))
+            ]
+            shard[place] = tensor.stored.split(weight.read(), tensor.shapes(self._ours))[name][
+                index[depth:]
+            ]
+        return shard
+
+    def _find(self, tensor: Tensor) -> Weight:
+        shape = tensor.stored.shape(tensor.shapes(self._ours))
+        fused = len(tensor.place) == 2 and self._fused(tensor, shape)
+        return fused or Weight.find(self._checkpoint, tensor.stored.names, shape, self.block)
+
+    def _fused(self, tensor: Tensor, shape: tuple[int, ...]) -> Weight | None:
+        """Some files hold a layer's experts as two tensors, with each gate above its up."""
+        kind = tensor.stored.parameters[0].split(".")[-2]
+        joined, halves = ("down_proj", 1) if kind == "down_proj" else ("gate_up_proj", 2)
+        names = [re.sub(r"\d+\.\w+\.weight$", joined, x) for x in tensor.stored.names]
+        if not any(name in self._checkpoint.shards for name in names):
+            return None
+        whole = self._ours[tensor.stored.parameters[0]].shape[1], halves * shape[0], shape[1]
+        weight = Weight.find(self._checkpoint, list(dict.fromkeys(names)), whole, None)
+        rows = weight.values._replace(shape=(whole[0] * whole[1], shape[1]))
+        first = (halves * tensor.place[1] + (kind == "up_proj")) * shape[0]
+        return weight._replace(values=rows.part(first, shape[0]))
+
+    def _copies_for_further_depths(self) -> Iterator[Tensor]:
+        """Some files repeat the embedding and the head there. They are saved as the model's own."""
+        config, embedding = self._model.config, "embed_tokens.embedding"
+        head = embedding if self._model.lm_head is None else "lm_head.kernel"
+        for layer in range(len(config.blocks), len(config.all_blocks)):
+            for name, parameter in ("embed_tokens", embedding), ("shared_head.head", head):
+                names = all_names(self.family, f"layers.{layer}.{name}.weight")
+                if self._checkpoint.entry(*names):
+                    yield Tensor(Stored(names, [parameter]), ())
+
+    def _repeated_head(self) -> set[str]:
+        found = self._model.lm_head is None and self._checkpoint.entry(
+            *all_names(self.family, "lm_head.weight")
+        )
+        if found and not np.array_equal(
+            found[1].read(), self._holding["embed_tokens.embedding", ()][1].read()
+        ):
+            raise ValueError(
+                f"tie_word_embeddings is true, but {found[0]} differs from the embedding."
+            )
+        return {found[0]} if found else set()
+
+    def _belongs_to_a_block(self, name: str) -> bool:
+        """But not to an indexer that its layer never runs."""
+        found = re.match(r"(model\.)?(language_model\.)?layers\.(\d+)\.", name)
+        blocks = self._model.config.all_blocks
+        if found is None or int(found[3]) >= len(blocks):
+            return False
+        return ".indexer." not in name or blocks[int(found[3])].selects

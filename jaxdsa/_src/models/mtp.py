@@ -1,0 +1,34 @@
+"""What a multi-token-prediction block has around it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdsa._src.layers.base import Parts
+from jaxdsa._src.layers.projections import project
+from jaxdsa._src.layers.streams import HyperConnection
+from jaxdsa._src.models.blocks import new_norm
+from jaxdsa._src.models.config import ModelConfig
+
+
+class FurtherDepth(nnx.Module):
+    """Joins a token's state to a later token's embedding, and normalises its block's result."""
+
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        width = config.hidden_size
+        self.enorm, self.hnorm, self.norm = (new_norm(config, parts) for _ in range(3))
+        self.hc_head: Any = config.streams and HyperConnection(
+            config.streams, parts.param_dtype, parts.rngs, only_reads=True
+        )
+        if config.streams is None:
+            self.eh_proj = parts.linear("eh_proj", 2 * width, width)
+        else:
+            self.e_proj, self.h_proj = (parts.linear(x, width, width) for x in ("e_proj", "h_proj"))
+
+    def join(self, state: jax.Array, embedding: jax.Array) -> jax.Array:
+        state, embedding = self.hnorm(state), self.enorm(embedding)
+        if self.hc_head is None:
+            return project(self.eh_proj, jnp.concatenate([embedding, state], axis=-1))
+        return project(self.h_proj, state) + project(self.e_proj, embedding)[:, :, None]
