@@ -11,6 +11,7 @@ from jaxdsa._src.commands.cli import main
 from jaxdsa._src.training.loop import _with_loss_scaling
 from tests.training.support import finish, free_port, metrics, start
 
+_OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # For a run that spends its time on steps.
 SHORT = ["--steps", "12", "--seq-len", "48", "--batch-size", "2", "--mtp-depth", "1"]
 
 
@@ -35,7 +36,17 @@ def test_a_short_run_beats_guessing(alone):
 @pytest.mark.slow
 def test_it_learns_real_text_and_the_indexer_learns_to_select():
     ((report, progress),) = finish(
-        start("--dense-steps", 70, "--warmup-steps", 25, "--steps", 10, "--batch-size", 4)
+        start(
+            "--dense-steps",
+            70,
+            "--warmup-steps",
+            25,
+            "--steps",
+            10,
+            "--batch-size",
+            4,
+            **_OPTIMISED,
+        )
     )
     assert "implementation: xla" in report
     assert "loss=" in progress and "tokens/s=" in progress

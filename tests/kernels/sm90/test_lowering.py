@@ -22,6 +22,7 @@ from jaxdsa.nnx import (
     MultiHeadLatentAttentionConfig,
 )
 from tests.layers.support import results_and_gradients, small_v4
+from tests.models import configs
 from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
 
 V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
@@ -160,3 +161,13 @@ def test_the_kernels_lower_in_64_bit_mode():
         traced = jax.jit(results_and_gradients).trace(layer, x, x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert {name for name in NAMES if name in text} == NAMES
+
+
+@needs_new_jax
+def test_a_model_with_split_experts_lowers_to_their_kernels(tmp_path):
+    cp, tokens = ContextParallel("cp", expert_axis="cp"), jax.ShapeDtypeStruct((1, 512), jnp.int32)
+    changes = {"num_hidden_layers": 1, "mlp_only_layers": []}
+    with as_if_on(cp=4):
+        model = configs.tiny_model(tmp_path, "qwen3_moe", changes, cp=cp)
+        _, text = kernels_in(jax.jit(configs.results_and_gradients).trace(model, tokens, tokens))
+    assert "experts_product" in text and "experts_kernel_gradients" in text
