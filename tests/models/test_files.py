@@ -153,3 +153,12 @@ def test_a_block_for_a_further_token_is_stored_and_learns(tmp_path, family, fiel
     counted = np.pad((IDS[:, 2:] == IDS[:, :-2]) & (IDS[:, 2:] != 0), ((0, 0), (0, 2)))
     np.testing.assert_array_equal(found[0] < 0, counted)
     assert all(x.any() for x in jax.tree.leaves(gradients.mtp))
+
+
+def test_a_model_keeps_its_own_source_through_jit(tmp_path):
+    unchanged = jax.jit(lambda model: model)
+    for name in "first", "second":
+        model = tiny_model(tmp_path / name, "llama")
+        (tmp_path / name / "llama/LICENSE").write_text(name)
+        save_model(unchanged(model), tmp_path / name / "saved")
+        assert (tmp_path / name / "saved/LICENSE").read_text() == name

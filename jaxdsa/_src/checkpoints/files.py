@@ -72,7 +72,7 @@ class Checkpoint:
             )
         if not (folder / "config.json").is_file():
             raise ValueError(f"{folder} is not a folder with a config.json.")
-        return cls(str(folder), folder.joinpath)
+        return cls(str(folder), folder.absolute().joinpath)
 
     @classmethod
     def in_folder_or_on_hub(

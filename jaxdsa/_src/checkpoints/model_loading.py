@@ -141,7 +141,8 @@ def _read_config(
         config = family.model_config(fields, bool(mtp))
     if changes and not any(getattr(block.attention, "rope_theta", None) for block in config.blocks):
         raise ValueError(f"{checkpoint.name} rotates nothing, so it takes no rope_theta or yarn.")
-    return Source(json.dumps(whole, sort_keys=True), checkpoint, has_weights), config
+    folder = checkpoint.file("config.json").parent
+    return Source(json.dumps(whole, sort_keys=True), folder, has_weights, checkpoint), config
 
 
 def _shardings(model: LanguageModel) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pathlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +22,12 @@ from jaxdsa._src.models.tensors import Stored
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What `save_model` needs. It is static, and two sources of one config share their programs."""
+    """What `save_model` needs. It is static, so `jit` may return any source that equals it."""
 
     config_json: str = dataclasses.field(repr=False)
+    folder: pathlib.Path
+    has_weights: bool
     checkpoint: Checkpoint = dataclasses.field(compare=False, repr=False)
-    has_weights: bool = dataclasses.field(compare=False)
 
 
 def arrays_of(model: LanguageModel) -> dict[str, Any]:
