@@ -1,6 +1,8 @@
 """The compiler's memory plan for a full fine-tune. Needs JAX's CUDA plugin, but no GPU.
 
-python benchmarks/model_memory.py MODEL TOKENS GPUS
+python benchmarks/model_memory.py MODEL TOKENS GPUS [all]
+
+With `all`, the attention is recomputed too.
 """
 
 import sys
@@ -14,22 +16,23 @@ from published_models import OPTIMIZER, fresh_model, step
 import jaxdsa
 
 
-def plan(name, tokens, gpus):
-    mesh, options = absent_h100s(gpus), {}
+def plan(name, tokens, gpus, remat):
+    rows, axes = max(gpus // 256, 1), ("data", "cp")  # No model here has more than 256 experts.
+    mesh, options = jax.sharding.Mesh(absent_h100s(gpus).devices.reshape(rows, -1), axes), {}
     if gpus > 1:
-        options = {"cp": jaxdsa.ContextParallel("cp", expert_axis="cp"), "fsdp_axis": "cp"}
+        cp = jaxdsa.ContextParallel("cp", batch_axis="data", expert_axis="cp")
+        options = {"cp": cp, "fsdp_axis": axes}
 
     def placed(x, spec):
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         model = jax.eval_shape(lambda: fresh_model(name, **options))
+        model.remat = remat
         model = jax.tree.map(placed, model, model.options.placement.specs(model))
         adam, *rest = jax.eval_shape(OPTIMIZER.init, model)
         state = adam._replace(count=placed(adam.count, jax.P()), mu=model, nu=model), *rest
-        row = placed(
-            jax.ShapeDtypeStruct((1, tokens), "int32"), jax.P(None, "cp" if options else None)
-        )
+        row = placed(jax.ShapeDtypeStruct((rows, tokens), "int32"), jax.P(*axes if options else ()))
         shardings = *jax.tree.map(lambda x: x.sharding, (model, state)), None
         lowered = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings).lower(
             model, state, row
@@ -38,11 +41,12 @@ def plan(name, tokens, gpus):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
+    if len(sys.argv) not in (4, 5):
         raise SystemExit(__doc__)
     jax.config.update("jax_platforms", "cpu")
     start = time.perf_counter()
-    memory = plan(sys.argv[1], *map(int, sys.argv[2:])).memory_analysis()
+    remat = sys.argv[4] if sys.argv[4:] else True
+    memory = plan(sys.argv[1], *map(int, sys.argv[2:4]), remat).memory_analysis()
     sizes = memory.argument_size_in_bytes / 1e9, memory.temp_size_in_bytes / 1e9
     figures = "{:.1f} GB held, {:.1f} GB temporary".format(*sizes)
     report(" ".join(sys.argv[1:]), f"{figures}, compiled in {time.perf_counter() - start:.0f} s")

@@ -24,6 +24,13 @@ MODELS = {
     | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "num_attention_heads": 16}
     | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    "glm-5": {"model_type": "glm_moe_dsa", "vocab_size": 154_880, "hidden_size": 6144}
+    | {"num_hidden_layers": 78, "first_k_dense_replace": 3, "intermediate_size": 12_288}
+    | {"num_attention_heads": 64, "q_lora_rank": 2048, "kv_lora_rank": 512, "v_head_dim": 256}
+    | {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "n_shared_experts": 1}
+    | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+    | {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5},
 }
 OPTIMIZER = optax.adamw(1e-5)
 

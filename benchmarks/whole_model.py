@@ -1,6 +1,8 @@
 """A training step of a whole model on one document, or one block of experts alone.
 
-python benchmarks/whole_model.py qwen3-0.6b|qwen3.5-2b|experts [TOKENS]
+python benchmarks/whole_model.py qwen3-0.6b|qwen3.5-2b|experts [TOKENS [all]]
+
+With `all`, the attention is recomputed too.
 """
 
 import math
@@ -25,8 +27,7 @@ from published_models import OPTIMIZER, fresh_model, loss_and_gradients, step
 TOKENS = 32_768
 
 
-def compile_step(name, tokens):
-    model = jax.eval_shape(lambda: fresh_model(name))
+def compile_step(model, tokens):
     arguments = (
         model,
         jax.eval_shape(OPTIMIZER.init, model),
@@ -35,11 +36,12 @@ def compile_step(name, tokens):
     return jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile(COMPILER_OPTIONS)
 
 
-def time_step(name, tokens):
-    start = time.perf_counter()
-    run = compile_step(name, tokens)
-    report("compilation", f"{time.perf_counter() - start:8.0f} s")
+def time_step(name, tokens, remat):
     model = fresh_model(name)
+    model.remat = remat
+    start = time.perf_counter()
+    run = compile_step(model, tokens)
+    report("compilation", f"{time.perf_counter() - start:8.0f} s")
     state, losses, times = jax.jit(OPTIMIZER.init)(model), [], []
     row = jax.random.randint(jax.random.key(0), (1, tokens), 0, model.config.vocab_size)
     for _ in range(4):
@@ -85,4 +87,7 @@ if __name__ == "__main__":
         raise SystemExit(__doc__)
     announce("both passes")
     count = int(sys.argv[2]) if sys.argv[2:] else TOKENS
-    time_experts(count) if sys.argv[1] == "experts" else time_step(sys.argv[1], count)
+    if sys.argv[1] == "experts":
+        time_experts(count)
+    else:
+        time_step(sys.argv[1], count, sys.argv[3] if sys.argv[3:] else True)

@@ -3,6 +3,7 @@
 from jaxdsa._src.plots.delta import delta_state
 from jaxdsa._src.plots.layouts import layout
 from jaxdsa._src.plots.residuals import residuals
+from jaxdsa._src.plots.runs import run
 from jaxdsa._src.plots.selection import selection
 
-__all__ = ["delta_state", "layout", "residuals", "selection"]
+__all__ = ["delta_state", "layout", "residuals", "run", "selection"]

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
+from jaxdsa._src.layers import mlp
 from jaxdsa.nnx import add_lora, load_model, new_model, save_model
 from tests.models.configs import (
     FAMILIES,
@@ -68,8 +69,25 @@ def test_recomputation_keeps_routes_and_selections(tmp_path):
         names = [step.primitive.name for step in primitives(run.trace(model, TOKENS, IDS).jaxpr)]
         return names.count("top_k"), names.count("dot_general")
 
-    kept, recomputed = choices(False), choices(True)
-    assert kept[0] == recomputed[0] and kept[1] < recomputed[1]
+    kept, blocks, everything = map(choices, (False, True, "all"))
+    assert kept[0] == blocks[0] == everything[0] and kept[1] < blocks[1] < everything[1]
+
+
+def test_long_rows_pass_the_mlp_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(mlp, "_MOST_HIDDEN_ENTRIES", 130)
+    stacked = tiny_model(tmp_path, "llama", {"intermediate_size": 13}).stacks[0].blocks[0].mlp
+    layer = jax.tree.map(lambda x: x[0], stacked)
+    x = np.random.default_rng(0).standard_normal((*IDS.shape, 24), np.float32)
+
+    def passes(call):
+        return jax.jit(jax.value_and_grad(lambda *both: jnp.sin(call(*both)).sum(), (0, 1)))
+
+    pieces = passes(lambda layer, x: layer(x, np.ones_like(IDS), None))
+    shapes = {
+        y.aval.shape for step in primitives(pieces.trace(layer, x).jaxpr) for y in step.outvars
+    }
+    assert {shape for shape in shapes if shape[-1:] == (13,) and 24 not in shape[-2:]} == {(10, 13)}
+    assert_close(pieces(layer, x), passes(mlp.Mlp._apply)(layer, x), 2e-5)
 
 
 def test_statistics_leave_padding_out_and_choices_replay(tmp_path):

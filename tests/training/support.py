@@ -6,6 +6,10 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
+from jaxdsa._src.commands.cli import main
+
 
 def start(*options, **variables):
     # These runs are short, and spend their time compiling.
@@ -35,3 +39,18 @@ def free_port():
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def without_speed(lines):
+    return [{name: x for name, x in line.items() if name != "tokens_per_second"} for line in lines]
+
+
+def assert_same_metrics(got, want, tolerance):
+    """Those that `want` has."""
+    want = without_speed(want)
+    got = [{name: one[name] for name in other} for one, other in zip(got, want, strict=True)]
+    assert got == [pytest.approx(line, abs=tolerance) for line in want]
+
+
+def train(*options):
+    main(["train", *map(str, options)])

@@ -4,11 +4,12 @@ import shutil
 import time
 
 import filelock
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
-from jaxdsa._src.commands.cli import main
 from tests.support import DATA
-from tests.training.support import finish, metrics, start
+from tests.training.support import assert_same_metrics, finish, metrics, start, train, without_speed
 
 STORED = DATA / "run_format_1"
 TEXT = STORED / "text.txt"
@@ -20,8 +21,18 @@ def folder(tmp_path):
     return shutil.copytree(STORED / "out", tmp_path / "run é")
 
 
-def train(*options):
-    main(["train", *map(str, options)])
+def write_format_1(folder, stored):
+    random = np.random.default_rng(0)
+
+    def drawn(low, high):
+        shapes = sorted(stored["shapes"].items())
+        return {name: random.uniform(low, high, shape).astype("float32") for name, shape in shapes}
+
+    arrays = {"parameters": drawn(-0.3, 0.4), "first_moments": drawn(-0.01, 0.01)}
+    arrays |= {"second_moments": drawn(0, 1e-3), "count": np.ones((), "int32")}
+    items = {"run": ocp.args.JsonSave(stored["run"]), "arrays": ocp.args.StandardSave(arrays)}
+    with ocp.CheckpointManager(folder / "checkpoints") as manager:
+        manager.save(1, args=ocp.args.Composite(**items))
 
 
 def contents(folder):
@@ -31,7 +42,20 @@ def contents(folder):
 def test_the_stored_format_resumes_on_other_devices_as_if_unbroken(folder, capsys):
     train(TEXT, "--out", folder, "--cp", 2, "--dp", 2)
     assert "resuming after step 5 of 12" in capsys.readouterr().out
-    assert metrics(folder) == [pytest.approx(line, abs=2e-4) for line in metrics(STORED)]
+    assert_same_metrics(metrics(folder), metrics(STORED), 2e-4)
+    assert json.loads((folder / "jaxdsa.json").read_text()) == {"format": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["hybrid", "v4"])
+def test_every_model_of_format_1_resumes(folder, model):
+    """Version 0.1.0 gave these losses from these arrays, which are drawn here to save room."""
+    stored = json.loads((STORED / f"{model}.json").read_text())
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "metrics.jsonl").unlink()
+    write_format_1(folder, stored)
+    train(TEXT, "--out", folder)
+    assert_same_metrics(metrics(folder), stored["metrics"], 2e-4)
 
 
 @pytest.mark.slow
@@ -46,11 +70,11 @@ def test_a_kill_during_a_save_loses_nothing_and_a_run_can_grow(tmp_path):
     process.communicate()
     for folder in broken, whole, whole:
         ((report, _),) = finish(start(*options, "--out", folder))
-        assert metrics(folder) == metrics(broken)
+        assert without_speed(metrics(folder)) == without_speed(metrics(broken))
     assert "after step 30 of 30" in report and not any(broken.glob("checkpoints/*tmp*"))
 
     finish(start(TEXT, "--out", whole, "--steps", 32, "--mtp-depth", 0))
-    assert metrics(whole)[:31] == metrics(broken)
+    assert without_speed(metrics(whole)[:31]) == without_speed(metrics(broken))
     assert [line["step"] for line in metrics(whole)[31:]] == [31, 32, 32]
 
 
@@ -70,6 +94,8 @@ def refused(folder, message, *options):
         ([TEXT, "--seed", 1], "--seed 0, not 1"),
         ([TEXT, "--dp", 3], "--batch-size must be a multiple of 3 .* has 2"),
         ([TEXT, "--layout", "zigzag_per_document"], "Resume with --layout zigzag"),
+        ([TEXT, "--lr", 1], "--learning-rate 0.005, not 1.0"),
+        ([TEXT, "--from", "."], "holds a run with no --from"),
         ([TEXT, TEXT], "other text"),
         ([], "other text"),
     ],
@@ -81,7 +107,7 @@ def test_another_run_is_refused(folder, options, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("jaxdsa.json", json.dumps({"format": 2}), "has format 2, and this jaxdsa reads 1"),
+        ("jaxdsa.json", json.dumps({"format": 3}), "has format 3, and this jaxdsa reads up to 2"),
         ("jaxdsa.json", "", "does not name a format"),
         ("jaxdsa.json", None, "holds checkpoints, but no jaxdsa.json"),
     ],

@@ -85,6 +85,11 @@ class Checkpoint:
             return cls.in_folder(pathlib.Path(source).expanduser())
         return cls(str(source), _downloader(str(source), revision))
 
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """Of a model on the hub, whose snapshots are named after it."""
+        return None if os.path.exists(self.name) else self._find("config.json").parent.name
+
     def file(self, name: str) -> pathlib.Path:
         """It may not exist."""
         return self._find(name)

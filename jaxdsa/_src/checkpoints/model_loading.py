@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxdsa._src.base import device
@@ -17,7 +16,6 @@ from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.reader import Reader, Source
 from jaxdsa._src.layers.base import names_along
-from jaxdsa._src.models.choices import RouteTables
 from jaxdsa._src.models.config import ModelConfig
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.fields import rope_changes
@@ -60,17 +58,13 @@ def load_model(
     """
     options = _options(dtype, param_dtype, cp, implementation, fsdp_axis)
     checkpoint = Checkpoint.in_folder_or_on_hub(source, revision)
-    origin, config = _read_config(checkpoint, rope_theta, yarn, mtp, has_weights=True)
+    origin, config = read_config(checkpoint, rope_theta, yarn, mtp, has_weights=True)
     model = nnx.eval_shape(lambda: LanguageModel(config, options, rngs=nnx.Rngs(0)))
     model.source, reader = origin, Reader(origin, model)
-    if tables := reader.tables():
-        model.route_tables = RouteTables.of(np.stack([table.read() for table in tables]))
+    model.route_tables = reader.route_tables()
 
-    def read(keys: Any, like: Any, sharding: Any) -> jax.Array:
-        part = functools.partial(reader.read, ".".join(names_along(keys)))
-        if sharding is None:
-            return jnp.asarray(part((slice(None),) * like.ndim))
-        return jax.make_array_from_callback(like.shape, sharding, part)
+    def read(keys: Any, _: Any, sharding: Any) -> jax.Array:
+        return reader.array(".".join(names_along(keys)), sharding)
 
     return jax.tree.map_with_path(read, model, _shardings(model))
 
@@ -92,7 +86,7 @@ def new_model(
     """As `load_model`, with fresh weights. It reads only `config.json`."""
     options = _options(dtype, param_dtype, cp, implementation, fsdp_axis)
     checkpoint = Checkpoint.in_folder_or_on_hub(source, revision)
-    origin, config = _read_config(checkpoint, rope_theta, yarn, mtp, has_weights=False)
+    origin, config = read_config(checkpoint, rope_theta, yarn, mtp, has_weights=False)
 
     @jax.jit
     def build(key: jax.Array) -> LanguageModel:
@@ -125,7 +119,7 @@ def _options(
     return options
 
 
-def _read_config(
+def read_config(
     checkpoint: Checkpoint, theta: float | None, yarn: Yarn | None, mtp: bool, *, has_weights: bool
 ) -> tuple[Source, ModelConfig]:
     if not isinstance(yarn, Yarn | None):

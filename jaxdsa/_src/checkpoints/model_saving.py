@@ -28,10 +28,14 @@ from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.model import LanguageModel
 
 _SHARD_BYTES = 4_000_000_000
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tiktoken.model"),
-    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "generation_config.json"),
+)
+_COMPANIONS = (
+    *TOKENIZER_FILES,
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     "LICENSE",
 )

@@ -1,6 +1,7 @@
 """The weights of a whole model in its checkpoint."""
 
 import dataclasses
+import functools
 import json
 import pathlib
 import re
@@ -15,6 +16,7 @@ from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.inventory import Tensor, all_names, table_names, tensors_of
 from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
 from jaxdsa._src.layers.base import names_along
+from jaxdsa._src.models.choices import RouteTables
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.models.tensors import Stored
@@ -59,7 +61,17 @@ class Reader:
         names, tables = table_names(self.family, self._model), self._model.route_tables
         return [Weight.find(self._checkpoint, x, tables.shape[1:], None) for x in names]
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    def route_tables(self) -> RouteTables | None:
+        tables = [table.read() for table in self.tables()]
+        return RouteTables.of(np.stack(tables)) if tables else None
+
+    def array(self, name: str, sharding: Any) -> jax.Array:
+        shape, part = self._ours[name].shape, functools.partial(self._read, name)
+        if sharding is None:
+            return jax.numpy.asarray(part((slice(None),) * len(shape)))
+        return jax.make_array_from_callback(shape, sharding, part)
+
+    def _read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         """A shard of a parameter. Only the tensors that it touches are read, one at a time."""
         like = self._ours[name]
         depth = next(n for n in range(3) if (name, (0,) * n) in self._holding)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
 from jaxdsa._src.base.checks import as_indices, check_choice
@@ -20,6 +21,8 @@ from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection, only_visible
 
 Stage = Literal["sparse", "warmup", "frozen", "dense"]
+# A filter, for `wrt` and `nnx.DiffState`: what learns in the warm-up.
+indexer_parameters = nnx.All(nnx.Param, nnx.PathContains("indexer"))
 
 
 class Tokens(NamedTuple):

@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP."""
 
 import functools
 from typing import Any, ClassVar
@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.layers.base import AttentionAux, Layer, Parts
 from jaxdsa._src.layers.mlp_config import MlpConfig
 from jaxdsa._src.layers.projections import project
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
+
+_MOST_HIDDEN_ENTRIES = 2**28  # The backward pass holds about ten arrays of this size.
 
 
 def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
@@ -30,9 +32,11 @@ class Mlp(Layer):
 
     def __init__(self, config: MlpConfig, parts: Parts, cp: ContextParallel | None) -> None:
         super().__init__(config, parts.dtype, cp, None)
-        self.gate_proj = parts.linear("gate_proj", config.hidden_size, config.intermediate_size)
-        self.up_proj = parts.linear("up_proj", config.hidden_size, config.intermediate_size)
-        self.down_proj = parts.linear("down_proj", config.intermediate_size, config.hidden_size)
+        sizes = config.hidden_size, config.intermediate_size
+        if config.gated:
+            self.gate_proj = parts.linear("gate_proj", *sizes)
+        self.up_proj = parts.linear("up_proj", *sizes)
+        self.down_proj = parts.linear("down_proj", *sizes[::-1])
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array, document_offsets: Any) -> jax.Array:
         return self._on_all_ranks(x, segment_ids, None, document_offsets, lambda _: None)[0]
@@ -40,7 +44,18 @@ class Mlp(Layer):
     def _on_one_rank(
         self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
     ) -> tuple[jax.Array, AttentionAux]:
+        tokens = fold_batch(x)
+        pieces = -(-len(tokens) * self.config.intermediate_size // _MOST_HIDDEN_ENTRIES)
+        if pieces == 1:
+            return self._apply(x), AttentionAux()
+        padded = jnp.pad(tokens, ((0, -len(tokens) % pieces), (0, 0)))
+        y = jax.lax.map(jax.checkpoint(self._apply), padded.reshape(pieces, -1, x.shape[2]))
+        return fold_batch(y)[: len(tokens)].reshape(x.shape), AttentionAux()
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        if not self.config.gated:
+            return project(self.down_proj, jax.nn.gelu(project(self.up_proj, x)))
         # Recomputed, or its float32 steps would be kept.
         activate = jax.checkpoint(functools.partial(swiglu, limit=self.config.swiglu_limit))
         hidden = activate(project(self.gate_proj, x), project(self.up_proj, x)).astype(x.dtype)
-        return project(self.down_proj, hidden), AttentionAux()
+        return project(self.down_proj, hidden)

@@ -11,11 +11,15 @@ Selection = Literal["scores", "biased_scores", "token"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlpConfig:
-    """`down(silu(gate(x)) * up(x))`. With a `swiglu_limit`, gate and up are clipped first."""
+    """`down(silu(gate(x)) * up(x))`. With a `swiglu_limit`, gate and up are clipped first.
+
+    If it is not `gated`, it is `down(gelu(up(x)))`.
+    """
 
     hidden_size: int
     intermediate_size: int
     swiglu_limit: float | None = None
+    gated: bool = True
 
     def __post_init__(self) -> None:
         check_sizes(self)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.config import BlockConfig, ModelConfig, Run
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.remat import remat_policy
+from jaxdsa._src.ops.remat import keep_choices, remat_policy
 from jaxdsa._src.parallel.context import ContextParallel
+
+Remat = bool | Literal["all"]
 
 
 class Packing(NamedTuple):
@@ -124,7 +126,7 @@ class Stack(nnx.Module):
         packing: Packing,
         given: list[Choices],
         *,
-        remat: bool,
+        remat: Remat,
         place: Callable[[Block], Block],
     ) -> tuple[tuple[jax.Array, jax.Array | None], list[tuple[AttentionAux, RouterAux]]]:
         """`indices` are the latest selection, or None if no block borrows one.
@@ -151,7 +153,8 @@ class Stack(nnx.Module):
                 auxes.append(aux)
             return carry, auxes
 
-        apply = jax.checkpoint(call, policy=remat_policy) if remat else call
+        policy = keep_choices if remat == "all" else remat_policy
+        apply = jax.checkpoint(call, policy=policy) if remat else call
         places = list(zip(self.blocks, given, strict=True))
         by_repeat = jax.tree.map(lambda x: x.reshape(self.run.repeats, -1, *x.shape[1:]), places)
         return jax.lax.scan(one_period, (x, indices), by_repeat)

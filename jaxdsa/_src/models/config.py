@@ -54,6 +54,8 @@ class ModelConfig:
     norm: HeadNorm = "plain"
     tie_word_embeddings: bool = False
     streams: StreamsConfig | None = None
+    head_bias: bool = False
+    further_share_norm: bool = False  # They then read the state before that last norm.
 
     def __post_init__(self) -> None:
         check_sizes(self)

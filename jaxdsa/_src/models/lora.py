@@ -11,10 +11,12 @@ from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.models.model import LanguageModel
 
 # The blocks' attention and MLPs, but neither indexers, routers nor routed experts.
-_USUAL = r"self_attn\.\w+|mlp\.(shared_experts\.)?\w+_proj"
+USUAL_TARGETS = r"self_attn\.\w+|mlp\.(shared_experts\.)?\w+_proj"
 
 
-def add_lora(model: LanguageModel, rank: int, *, rngs: nnx.Rngs, targets: str = _USUAL) -> None:
+def add_lora(
+    model: LanguageModel, rank: int, *, rngs: nnx.Rngs, targets: str = USUAL_TARGETS
+) -> None:
     """Wraps projections in `nnx.LoRA`, in place. The results stay the same until they are trained.
 
     Args:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
-from jaxdsa._src.base.checks import Shapes, as_indices, check_values
+from jaxdsa._src.base.checks import Shapes, as_indices, check_choice, check_values
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.layers.streams import HyperConnection
-from jaxdsa._src.models.blocks import Block, Choices, Packing, Stack, new_norm
+from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
 from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.mtp import FurtherDepth
@@ -70,11 +70,12 @@ class LanguageModel(nnx.Module):
 
     Attributes:
       remat: You may change it. If True, the backward pass recomputes each block from its input,
-        under `remat_policy`.
+        under `remat_policy`. If `"all"`, it attends again too, and keeps half as much.
     """
 
     def __init__(self, config: ModelConfig, options: ModelOptions, *, rngs: nnx.Rngs) -> None:
-        self.config, self.options, self.remat = config, options, True
+        self.config, self.options = config, options
+        self.remat: Remat = True
         self.source: Any = None
         self.route_tables: Any = nnx.static(random_tables(config))
         parts = Parts(options.dtype, options.param_dtype, rngs, {}, config.rms_norm_eps)
@@ -97,6 +98,7 @@ class LanguageModel(nnx.Module):
         self.norm = new_norm(config, parts)
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
         self.lm_head = None if tied else parts.linear("lm_head", *sizes)
+        self.head_bias = parts.zeros(config.vocab_size) if config.head_bias else None
         self.mtp = nnx.List(FurtherDepth(config, parts) for _ in range(config.mtp_depth))
 
     def __call__(
@@ -143,10 +145,14 @@ class LanguageModel(nnx.Module):
 
     @property
     def _output_table(self) -> jax.Array:
-        """[vocabulary, hidden]"""
-        if self.lm_head is None:
-            return self.embed_tokens.embedding[...]
-        return merged_kernel("lm_head", self.lm_head).T
+        """[vocabulary, hidden]. A bias is one more column, which meets a 1 in each state."""
+        tied = self.lm_head is None
+        table = (
+            self.embed_tokens.embedding[...] if tied else merged_kernel("lm_head", self.lm_head).T
+        )
+        if self.head_bias is None:
+            return table
+        return jnp.concatenate([table, self.head_bias[...][:, None]], axis=1)
 
     def _per_token(
         self, local: Callable[..., Any], arrays: Any, table: Any, offsets: Any, **options: Any
@@ -172,6 +178,7 @@ class LanguageModel(nnx.Module):
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array], ModelAux]:
         """The last states, each token's next one and whether it has one, and the aux."""
         config, options = self.config, self.options
+        check_choice("remat", self.remat, (True, False, "all"))
         auxes: list[Any] = []
         tokens, segment_ids = self._checked(tokens, segment_ids)
         tables = self.embed_tokens.embedding[...], self.route_tables and self.route_tables.array
@@ -192,7 +199,10 @@ class LanguageModel(nnx.Module):
 
         def normalised(owner: Any, x: jax.Array) -> jax.Array:
             x = x if owner.hc_head is None else owner.hc_head.read(x)[0]
-            return jnp.where(segment_ids[..., None] != 0, owner.norm(x), 0)
+            x = (owner.norm or self.norm)(x)
+            if config.head_bias:
+                x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+            return jnp.where(segment_ids[..., None] != 0, x, 0)
 
         def roll(targets: Any) -> Any:
             return mtp_roll(
@@ -215,7 +225,8 @@ class LanguageModel(nnx.Module):
         following = targets = roll((tokens, segment_ids != 0))
         further = []
         for depth, stack in zip(self.mtp, stacks[own:], strict=True):
-            joined = depth.join(state if config.streams is None else x, embed(targets[0])[0])
+            before_norm = config.streams is not None or config.further_share_norm
+            joined = depth.join(x if before_norm else state, embed(targets[0])[0])
             x, latest = run(stack, joined, latest)
             state, targets = normalised(depth, x), roll(targets)
             further.append(

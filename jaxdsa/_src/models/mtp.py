@@ -18,7 +18,8 @@ class FurtherDepth(nnx.Module):
 
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
         width = config.hidden_size
-        self.enorm, self.hnorm, self.norm = (new_norm(config, parts) for _ in range(3))
+        self.enorm, self.hnorm = (new_norm(config, parts) for _ in range(2))
+        self.norm = None if config.further_share_norm else new_norm(config, parts)
         self.hc_head: Any = config.streams and HyperConnection(
             config.streams, parts.param_dtype, parts.rngs, only_reads=True
         )

@@ -11,9 +11,9 @@ LOSS_RESIDUAL = "jaxdsa_indexer_loss_residual"
 ENTERING_STATES = "jaxdsa_entering_states"
 ROUTES = "jaxdsa_routes"
 
-_keep_named = jax.checkpoint_policies.save_only_these_names(
-    INDICES, OUTPUT, LSE, LOSS_RESIDUAL, ENTERING_STATES, ROUTES
-)
+_SMALL = INDICES, LOSS_RESIDUAL, ENTERING_STATES, ROUTES
+keep_choices = jax.checkpoint_policies.save_only_these_names(*_SMALL)
+_keep_named = jax.checkpoint_policies.save_only_these_names(*_SMALL, OUTPUT, LSE)
 
 
 def remat_policy(primitive: Any, *avals: Any, **params: Any) -> bool:

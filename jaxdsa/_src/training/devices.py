@@ -1,12 +1,19 @@
-"""Starting the distributed runtime, and the mesh that training uses."""
+"""Starting the distributed runtime, the mesh that training uses, and the cache of programs."""
 
 import argparse
+import contextlib
+import math
 import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
-DATA_AXIS, CONTEXT_AXIS = "data", "context"
+from jaxdsa._src.parallel.context import ContextParallel
+
+DATA_AXIS, FSDP_AXIS, EXPERT_AXIS, CONTEXT_AXIS = "data", "fsdp", "expert", "context"
 
 
 def start_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
@@ -20,18 +27,64 @@ def start_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
         raise ValueError("--coordinator, --num-processes and --process-id go together.")
     if (options.process_id or 0) >= processes:
         raise ValueError(f"--process-id must be below {processes}, got {options.process_id}.")
-    cpu_devices = -(-options.cp * (options.dp or 1) // processes)
+    optional = {FSDP_AXIS: options.fsdp, EXPERT_AXIS: options.ep}
+    sizes = {axis: size for axis, size in optional.items() if size > 1} | {CONTEXT_AXIS: options.cp}
+    group = math.prod(sizes.values())
+    cpu_devices = -(-group * (options.dp or 1) // processes)
     if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU unused.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if processes > 1:
         jax.distributed.initialize(*given, local_device_ids=options.local_device_ids)
 
     devices = jax.devices()
-    rows = options.dp or (max(len(devices) // options.cp, 1) if processes > 1 else 1)
-    needed = rows * options.cp
+    copies = options.dp or (max(len(devices) // group, 1) if processes > 1 else 1)
+    needed = copies * group
     if needed > len(devices) or (processes > 1 and needed < len(devices)):
         raise ValueError(
-            f"--cp {options.cp} with --dp {rows} takes {needed} devices, but {processes} "
+            f"{typed(sizes | {DATA_AXIS: copies})} takes {needed} devices, but {processes} "
             f"process(es) have {len(devices)} ({devices[0].device_kind})."
         )
-    return jax.sharding.Mesh(np.reshape(devices[:needed], (rows, -1)), (DATA_AXIS, CONTEXT_AXIS))
+    shape = copies, *sizes.values()
+    return jax.sharding.Mesh(np.reshape(devices[:needed], shape), (DATA_AXIS, *sizes))
+
+
+def typed(sizes: Any) -> str:
+    """The options that give a mesh this shape."""
+    names = {CONTEXT_AXIS: "cp", DATA_AXIS: "dp", FSDP_AXIS: "fsdp", EXPERT_AXIS: "ep"}
+    return " ".join(f"--{name} {sizes[axis]}" for axis, name in names.items() if axis in sizes)
+
+
+def context_parallel(
+    options: argparse.Namespace, mesh: jax.sharding.Mesh, experts: int
+) -> ContextParallel:
+    """Without `--ep`, the devices of a row divide the experts where they can."""
+    expert_axis = CONTEXT_AXIS if experts and options.cp > 1 and experts % options.cp == 0 else None
+    if options.ep > 1:
+        if not experts or experts % options.ep:
+            raise ValueError(f"--ep {options.ep} must divide the model's {experts} experts.")
+        expert_axis = EXPERT_AXIS
+    return ContextParallel(
+        CONTEXT_AXIS,
+        layout=options.layout,
+        exchange=options.exchange,
+        batch_axis=mesh.axis_names[:-1],
+        expert_axis=expert_axis,
+    )
+
+
+def weight_axes(mesh: jax.sharding.Mesh) -> tuple[str, ...]:
+    """Each group of `--dp` holds one copy of the weights."""
+    return tuple(axis for axis, size in mesh.shape.items() if size > 1 and axis != DATA_AXIS)
+
+
+@contextlib.contextmanager
+def cached_programs(cache: pathlib.Path) -> Iterator[None]:
+    """Unless the user has given JAX a folder for them."""
+    before = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", before or str(cache / "programs"))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)

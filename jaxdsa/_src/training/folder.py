@@ -16,10 +16,12 @@ import filelock
 import jax
 import orbax.checkpoint as ocp
 
+from jaxdsa._src.models.config import ModelConfig
+from jaxdsa._src.training import format_1
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.settings import Progress, Settings
 
-FORMAT = 1
+FORMAT = 2
 _MARKER, _CHECKPOINTS, _METRICS = "jaxdsa.json", "checkpoints", "metrics.jsonl"
 
 
@@ -30,8 +32,11 @@ class _StorageError(OSError):
 class RunFolder:
     """Changes nothing that was stored until `resume_at` is called."""
 
-    def __init__(self, path: pathlib.Path, manager: ocp.CheckpointManager) -> None:
-        self._path, self._manager = path, manager
+    def __init__(
+        self, path: pathlib.Path, manager: ocp.CheckpointManager, tensorboard: bool
+    ) -> None:
+        self._path, self._manager, self._wants_board = path, manager, tensorboard
+        self._board: Any = None
         self._last_line: dict[str, Any] = {}
         self._saving: int | None = None
 
@@ -39,32 +44,42 @@ class RunFolder:
         if (step := self._manager.latest_step()) is None:
             return None
         with self._reading(step):
-            wanted = ocp.args.Composite(run=ocp.args.JsonRestore())
-            run = self._manager.restore(step, args=wanted)["run"]
-            settings, cursor = Settings(**run["settings"]), Cursor(**run["cursor"])
+            run = self._description(step)
+            stored = (
+                run["settings"] if "format" in run else format_1.migrated_settings(run["settings"])
+            )
+            settings, cursor = Settings(**stored), Cursor(**run["cursor"])
             return Progress(
                 settings, run["text"], step, cursor, run.get("save_every"), run.get("setup")
             )
 
-    def restore(self, step: int, like: Any) -> Any:
-        """Places each array as its counterpart in `like` is placed."""
-        shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
+    def restore(self, step: int, wanted: Any, config: ModelConfig) -> Any:
+        """Reads the arrays that `wanted` has shapes for, each device its own shards."""
+
+        def read(shapes: Any) -> Any:
+            placed = ocp.checkpoint_utils.construct_restore_args(shapes)
+            arrays = ocp.args.PyTreeRestore(shapes, restore_args=placed, partial_restore=True)
+            return self._manager.restore(step, args=ocp.args.Composite(arrays=arrays))["arrays"]
+
         with self._reading(step):
-            wanted = ocp.args.Composite(arrays=ocp.args.StandardRestore(shapes))
-            return self._manager.restore(step, args=wanted)["arrays"]
+            is_current = "format" in self._description(step)
+            return read(wanted) if is_current else format_1.migrated_arrays(config, wanted, read)
 
     def save(self, progress: Progress, arrays: Any) -> None:
         run = {
+            "format": FORMAT,
             "settings": dataclasses.asdict(progress.settings),
             "text": progress.text_digest,
             "cursor": progress.cursor._asdict(),
             "save_every": progress.save_every,
             "setup": progress.setup,
         }
-        items = {"run": ocp.args.JsonSave(run), "arrays": ocp.args.StandardSave(arrays)}
+        items = {"run": ocp.args.JsonSave(run), "arrays": ocp.args.PyTreeSave(arrays)}
         self.wait_for_save()
         self._saving = progress.step
         with self._writing():
+            if jax.process_index() == 0 and _format_of(self._path) != FORMAT:
+                _write_marker(self._path)
             self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
 
     def check_save(self) -> None:
@@ -95,6 +110,10 @@ class RunFolder:
                     raise ValueError(f"{file.name}, line {number}: not a step's metrics.") from None
                 kept += len(line)
             file.truncate(kept)
+        if self._wants_board:
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(self._path / "tensorboard"), purge_step=step + 1)
 
     def record(self, lines: list[dict[str, Any]]) -> None:
         """A finished run that is started again has its held-out line already."""
@@ -102,6 +121,19 @@ class RunFolder:
         if jax.process_index() == 0 and not repeated:
             with (self._path / _METRICS).open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
+            for line in lines if self._board else ():
+                group = "held_out" if line["stage"] == "held_out" else "train"
+                for name in line.keys() - {"step", "stage"}:
+                    self._board.add_scalar(f"{group}/{name}", line[name], line["step"])
+
+    def close_board(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _description(self, step: int) -> Any:
+        return self._manager.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore()))[
+            "run"
+        ]
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
@@ -151,7 +183,7 @@ def _failures_reported_once() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_folder(path: pathlib.Path) -> Iterator[RunFolder]:
+def open_folder(path: pathlib.Path, *, tensorboard: bool) -> Iterator[RunFolder]:
     """On leaving, waits for a save that is under way."""
     path.mkdir(parents=True, exist_ok=True)
     _check_is_ours(path)
@@ -162,15 +194,38 @@ def open_folder(path: pathlib.Path) -> Iterator[RunFolder]:
             except filelock.Timeout:
                 raise ValueError(f"Another run is writing to {path}.") from None
             if not (path / _MARKER).exists():
-                draft = path / f".{_MARKER}"
-                draft.write_text(json.dumps({"format": FORMAT}) + "\n")
-                os.replace(draft, path / _MARKER)
+                _write_marker(path)
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         manager = ocp.CheckpointManager(path.resolve() / _CHECKPOINTS, options=options)
         stack.enter_context(_failures_reported_once())
-        folder = RunFolder(path, stack.enter_context(manager))
+        folder = RunFolder(path, stack.enter_context(manager), tensorboard)
+        stack.callback(folder.close_board)
         yield folder
         folder.wait_for_save()
+
+
+@contextlib.contextmanager
+def read_folder(path: pathlib.Path) -> Iterator[RunFolder]:
+    """It writes nothing, so the run may go on meanwhile."""
+    if not is_run(path):
+        raise ValueError(f"{path} is not the --out of a run: it has no {_MARKER}.")
+    _check_is_ours(path)
+    options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
+    with (
+        _failures_reported_once(),
+        ocp.CheckpointManager(path.resolve() / _CHECKPOINTS, options=options) as manager,
+    ):
+        yield RunFolder(path, manager, tensorboard=False)
+
+
+def is_run(path: pathlib.Path) -> bool:
+    return (path / _MARKER).exists()
+
+
+def _write_marker(path: pathlib.Path) -> None:
+    draft = path / f".{_MARKER}"
+    draft.write_text(json.dumps({"format": FORMAT}) + "\n")
+    os.replace(draft, path / _MARKER)
 
 
 def _check_is_ours(path: pathlib.Path) -> None:
@@ -180,9 +235,14 @@ def _check_is_ours(path: pathlib.Path) -> None:
         if taken:
             raise ValueError(f"{path} holds {taken[0]}, but no {_MARKER}. Choose another --out.")
         return
+    if (version := _format_of(path)) not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"{path} has format {version!r}, and this jaxdsa reads up to {FORMAT}. Upgrade."
+        )
+
+
+def _format_of(path: pathlib.Path) -> Any:
     try:
-        version = json.loads((path / _MARKER).read_bytes())["format"]
+        return json.loads((path / _MARKER).read_bytes())["format"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path / _MARKER} does not name a format.") from None
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version!r}, and this jaxdsa reads {FORMAT}. Upgrade.")

@@ -1,28 +1,26 @@
-"""`jaxdsa train`, from its options to the held-out loss."""
+"""`jaxdsa train`: its stages, from the first step to the held-out loss."""
 
 import argparse
 import contextlib
-import functools
+import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
-from jaxdsa._src.base.device import target_device
 from jaxdsa._src.layers.attention_base import Stage
-from jaxdsa._src.ops.implementation import choose
-from jaxdsa._src.parallel.context import ContextParallel
-from jaxdsa._src.training.batches import Batcher, Cursor
-from jaxdsa._src.training.corpus import Corpus, Reader
-from jaxdsa._src.training.devices import CONTEXT_AXIS, DATA_AXIS, start_mesh
-from jaxdsa._src.training.loop import Meter, StageTrainer, evaluate
-from jaxdsa._src.training.model import LanguageModel
-from jaxdsa._src.training.presets import PRESETS
-from jaxdsa._src.training.settings import Progress, settings_for
+from jaxdsa._src.training.batches import Cursor
+from jaxdsa._src.training.blueprint import Arrays
+from jaxdsa._src.training.data.byte_rows import ByteRows
+from jaxdsa._src.training.devices import cached_programs, start_mesh
+from jaxdsa._src.training.flops import peak_flops
+from jaxdsa._src.training.loop import Evaluator
+from jaxdsa._src.training.meter import Meter
+from jaxdsa._src.training.optimizer import State
+from jaxdsa._src.training.origin import check_installed
+from jaxdsa._src.training.plan import Plan, say
+from jaxdsa._src.training.settings import Progress
 from jaxdsa._src.training.signals import StopAfter, Stopped, deferred_signals
-from jaxdsa._src.training.text import python_documentation, read_documents
 
 if TYPE_CHECKING:
     from jaxdsa._src.training.folder import RunFolder
@@ -31,157 +29,130 @@ _STEPS_BETWEEN_READINGS = 5  # Each reading makes the host wait for the device.
 
 
 def run_training(options: argparse.Namespace) -> None:
-    if options.save_every and not options.out:
-        raise ValueError("--save-every needs --out.")
-    mesh = start_mesh(options)
+    for name in "save_every", "tensorboard":
+        if getattr(options, name) and not options.out:
+            raise ValueError(f"--{name.replace('_', '-')} needs --out.")
+    if options.tensorboard:
+        check_installed("--tensorboard", "tensorboard", "tensorboardX")
     with contextlib.ExitStack() as stack:
-        folder = None
+        stack.enter_context(cached_programs(options.cache))
+        mesh, folder = start_mesh(options), None
         if options.out:
             from jaxdsa._src.training.folder import open_folder  # Orbax takes a second to import.
 
-            folder = stack.enter_context(open_folder(options.out))
-        run = _Run(options, mesh, folder)
+            folder = stack.enter_context(open_folder(options.out, tensorboard=options.tensorboard))
         with jax.set_mesh(mesh):
+            run = _Run(Plan(options, mesh, folder.progress() if folder else None), folder)
             with deferred_signals() as stop_after:
                 run.train(stop_after)
             run.report_held_out()
 
 
 class _Run:
-    def __init__(
-        self, options: argparse.Namespace, mesh: jax.sharding.Mesh, folder: "RunFolder | None"
-    ) -> None:
-        """Everything that can be refused is checked before the model is made."""
-        device, saved = mesh.devices.flat[0], folder.progress() if folder else None
-        dtype = jnp.dtype(
-            options.dtype or ("bfloat16" if target_device().has_bfloat16 else "float32")
-        )
-        implementation = choose(
-            "jaxdsa train",
-            options.implementation,
-            "xla",
-            lambda _: "mosaic_gpu",
-            lambda _: "the kernels need a 16-bit --dtype" if dtype.itemsize > 2 else None,
-        )
-        settings = settings_for(options, mesh.shape[DATA_AXIS], saved.settings if saved else None)
-        from_files: Reader = functools.partial(read_documents, options.files)
-        corpus = Corpus(from_files if options.files else python_documentation, settings.seq_len)
-        if saved and saved.text_digest != corpus.digest:
-            raise ValueError(
-                f"{options.out} holds a run on other text. Give the same files in the same order, "
-                "or choose another --out."
-            )
-        self.folder, self.out, self.dtype = folder, options.out, dtype
-        self.save_every = options.save_every or (saved.save_every if saved else None) or 200
-        self.setup = (
-            f"--cp {options.cp} --dp {mesh.shape[DATA_AXIS]} --layout {options.layout} "
-            f"--exchange {options.exchange} --dtype {dtype}"
-        )
-        self.corpus, self.settings = corpus, settings
+    def __init__(self, plan: Plan, folder: "RunFolder | None") -> None:
+        self.plan, self.folder, saved, blueprint = plan, folder, plan.saved, plan.blueprint
         self.step, self.cursor = (saved.step, saved.cursor) if saved else (0, Cursor())
-        self.preset = PRESETS[settings.model][settings.preset]
-        sizes = settings.batch_size, settings.seq_len, settings.padded_to
-        self.batcher = Batcher(*sizes, options.cp, options.layout)
-        cp = ContextParallel(
-            CONTEXT_AXIS, layout=options.layout, exchange=options.exchange, batch_axis=DATA_AXIS
+        self.save_every = plan.options.save_every or (saved.save_every if saved else None) or 200
+        self.eval_every = plan.options.eval_every or (100 if plan.settings.source else None)
+        self._evaluator = Evaluator(blueprint, plan.feeder)
+        self.state: State = {}
+        restored: Arrays = {}
+        if folder and saved:
+            learning = {name: blueprint.shapes[name] for name in blueprint.learning()}
+            wanted = {"parameters": learning} | next(iter(plan.trainers.values())).state_shapes
+            self.state = folder.restore(saved.step, wanted, blueprint.config)
+            restored = self.state.pop("parameters")
+        self.arrays = restored | blueprint.first_arrays(
+            [x for x in blueprint.shapes if x not in restored]
         )
-
-        @jax.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
-        def new_model() -> LanguageModel:
-            common: dict[str, Any] = {"dtype": dtype, "cp": cp, "implementation": implementation}
-            rngs = nnx.Rngs(settings.seed)
-            return LanguageModel(self.preset, mtp_depth=settings.mtp_depth, rngs=rngs, **common)
-
-        self.model = new_model()
-        size = sum(parameter.size for parameter in jax.tree.leaves(self.model))
-        source = "" if options.files else " of Python's documentation"
-        _say(f"text: {corpus.size:,} bytes{source}, in {corpus.pieces:,} pieces")
-        _say(
-            f"model: {settings.model} {settings.preset}, {size:,} parameters, "
-            f"{settings.batch_size} rows of {settings.seq_len} tokens a step"
-        )
-        _say(f"devices: {mesh.size} x {device.device_kind}, {cp.layout}, {cp.exchange}")
-        _say(f"implementation: {implementation}, {dtype}")
-        if saved:
-            longer = ", on a longer schedule" if settings != saved.settings else ""
-            _say(f"resuming after step {saved.step} of {settings.last_step}{longer}")
-            if saved.setup not in (None, self.setup):
-                _say(f"it was saved with {saved.setup}, and goes on with {self.setup}")
+        if folder:
+            folder.resume_at(self.step)
 
     def train(self, stop_after: StopAfter) -> None:
-        settings, first = self.settings, 1
-        lengths: dict[Stage, int] = {
-            "dense": settings.dense_steps,
-            "warmup": settings.warmup_steps,
-            "sparse": settings.steps,
-        }
-        for stage, length in lengths.items():
-            steps, first = range(first, first + length), first + length
-            if not steps or self.step > steps[-1]:
-                continue
-            if stage == "warmup" and self.step < steps[0]:
+        stages = self.plan.blueprint.stages
+        if self.eval_every and not self.step:
+            say(f"held-out loss before training: {self._held_out([*stages][-1])['loss']:.4f}")
+        for stage in self.plan.trainers:
+            if stage == "warmup" and self.step < stages[stage][0]:
                 self._report_selection("before the warm-up")
-            self._train_stage(stage, steps, stop_after)
-            if settings.warmup_steps and stage != "dense":
+            self._train_stage(stage, stages[stage], stop_after)
+            if "warmup" in stages and stage != "dense":
                 self._report_selection("after the warm-up" if stage == "warmup" else "at the end")
 
     def report_held_out(self) -> None:
-        means = self._evaluate("sparse")
-        if self.folder:
-            self.folder.record([{"step": self.step, "stage": "held_out", **means}])
-        for depth in range(1, self.settings.mtp_depth + 1):
-            _say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
-        _say(f"byte entropy: {self.corpus.byte_entropy():.4f} nats")
+        means, rows = self._held_out([*self.plan.blueprint.stages][-1]), self.plan.rows
+        for depth in range(1, self.plan.settings.mtp_depth + 1):
+            say(f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}")
+        unit = "token"
+        if isinstance(rows, ByteRows):
+            say(f"byte entropy: {rows.corpus.byte_entropy():.4f} nats")
+            unit = "byte"
         bits = means["loss"] / math.log(2)
-        _say(f"held-out loss: {means['loss']:.4f} nats ({bits:.3f} bits) per byte")
+        say(f"held-out loss: {means['loss']:.4f} nats ({bits:.3f} bits) per {unit}")
 
     def _train_stage(self, stage: Stage, steps: range, stop_after: StopAfter) -> None:
-        settings, folder = self.settings, self.folder
-        trainer = StageTrainer(self.model, stage, len(steps), self.preset.learning_rate, self.dtype)
-        del self.model  # So that restoring frees the fresh weights.
-        if folder:
-            if self.step in steps:
-                trainer.arrays = folder.restore(self.step, trainer.arrays)
-            folder.resume_at(self.step)
-        left = range(self.step + 1, steps.stop)
-        batches = self.batcher.training(self.corpus, settings.seed, self.cursor)
-        meter = Meter(stage, steps, len(steps) - len(left), settings.batch_size * settings.seq_len)
+        plan, folder, trainer = self.plan, self.folder, self.plan.trainers[stage]
+        if not (left := range(self.step + 1, steps.stop)):
+            self.state = {}
+            return
+        self.state = self.state or trainer.first_state()
+        rows = plan.rows.training(plan.settings.seed, self.cursor)
+        peak = peak_flops(plan.mesh.devices.flat[0].device_kind)
+        label = "train" if not plan.blueprint.selects else "sparse" if stage == "frozen" else stage
+        meter = Meter(label, steps, len(steps) - len(left), peak and peak * plan.mesh.size)
         with meter.bar:
-            for step, (batch, cursor) in zip(left, batches, strict=False):
-                meter.add(step, trainer.step(batch))
-                self.step, self.cursor = step, cursor
-                stop = stop_after(step)
-                due = stop or step % self.save_every == 0 or step == steps[-1]
+            for step in left:
+                meter.start_clock()
+                taken, cursors = zip(*itertools.islice(rows, plan.settings.batch_size), strict=True)
+                batch = plan.feeder.batch(taken, plan.options.accumulate)
+                self.arrays, self.state, report = trainer.step(self.arrays, self.state, batch)
+                meter.add(step, report)
+                self.step, self.cursor, stop = step, cursors[-1], stop_after(step)
+                saves = stop or step % self.save_every == 0 or step == steps[-1]
+                evaluates = self.eval_every and step % self.eval_every == 0
                 if folder:
                     folder.check_save()
-                if not due and (step - left[0]) % _STEPS_BETWEEN_READINGS:
+                if not (saves or evaluates) and (step - left[0]) % _STEPS_BETWEEN_READINGS:
                     continue
                 lines = meter.read()
                 if folder:
                     folder.record(lines)
-                if folder and due:
-                    place = self.corpus.digest, step, cursor
-                    progress = Progress(settings, *place, self.save_every, self.setup)
-                    folder.save(progress, trainer.arrays)
-                if folder and (stop or step == steps[-1]):
-                    folder.wait_for_save()
+                if evaluates and not stop and step < plan.settings.last_step:
+                    loss = self._held_out(stage)["loss"]
+                    say(f"held-out loss after step {step}: {loss:.4f}")
+                if folder and saves:
+                    self._save(folder, waits=bool(stop) or step == steps[-1])
                 if stop:
-                    saved = f"It is saved in {self.out}: run the same command to resume."
+                    saved = f"It is saved in {plan.options.out}: run the same command to resume."
                     outcome = saved if folder else "Nothing is saved without --out."
                     raise Stopped(stop, f"after step {step}. {outcome}")
-        self.model = trainer.model
+        self.state = {}
+
+    def _save(self, folder: "RunFolder", *, waits: bool) -> None:
+        plan = self.plan
+        place = plan.rows.digest, self.step, self.cursor
+        parameters = {name: self.arrays[name] for name in plan.blueprint.learning()}
+        progress = Progress(plan.settings, *place, self.save_every, plan.setup)
+        folder.save(progress, {"parameters": parameters} | self.state)
+        if waits:
+            folder.wait_for_save()
 
     def _evaluate(self, stage: Stage) -> dict[str, float]:
-        return evaluate(self.model, stage, self.batcher.once(self.corpus.held_out()))
+        rows = self.plan.rows.held_out(self.plan.settings.batch_size)
+        means = self._evaluator(self.arrays, stage, rows)
+        if not math.isfinite(means["loss"]):
+            raise FloatingPointError(f"The held-out loss is not finite after step {self.step}.")
+        return means
+
+    def _held_out(self, stage: Stage) -> dict[str, float]:
+        means = self._evaluate(stage)
+        if self.folder:
+            self.folder.record([{"step": self.step, "stage": "held_out", **means}])
+        return means
 
     def _report_selection(self, when: str) -> None:
         means = self._evaluate("warmup")
         if means["random"]:
-            _say(f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})")
+            say(f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})")
         else:
-            _say(f"captured share {when}: 1 (no held-out piece is longer than the selection)")
-
-
-def _say(line: str) -> None:
-    if jax.process_index() == 0:
-        print(line, flush=True)
+            say(f"captured share {when}: 1 (no held-out piece is longer than the selection)")

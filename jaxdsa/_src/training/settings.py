@@ -2,7 +2,8 @@
 
 import argparse
 import dataclasses
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from jaxdsa._src.base.checks import check_choice
 from jaxdsa._src.ops.implementation import kernels_run_here
@@ -10,21 +11,36 @@ from jaxdsa._src.parallel.layouts import length_multiple
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.presets import PRESETS
 
+_ONLY_WITH_SOURCE = "revision", "random_weights", "lora", "rope_theta", "yarn"
+_STEPS_IN_EPOCH, _TOKENS_IN_STEP = 100, 32_768  # What a default batch aims at.
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Saved with every checkpoint. All but the last are options of the same name."""
+    """Saved with every checkpoint. All but `padded_to` are options. A size of 0 is still open."""
 
-    model: str
-    preset: str
-    mtp_depth: int
-    seed: int
-    dense_steps: int
-    warmup_steps: int
-    steps: int
-    seq_len: int
-    batch_size: int
+    model: str | None = None
+    preset: str | None = None
+    source: str | None = None
+    revision: str | None = None
+    random_weights: bool = False
+    lora: int = 0
+    param_dtype: str = "float32"
+    rope_theta: float | None = None
+    yarn: float | None = None
+    mtp_depth: int = 0
+    seed: int = 0
+    dense_steps: int = 0
+    warmup_steps: int = 0
+    steps: int = 0
+    seq_len: int = 0
+    batch_size: int = 0
     padded_to: int
+    learning_rate: float
+    indexer_learning_rate: float
+    lr_warmup_steps: int | None = None
+    weight_decay: float = 0.0
+    clip: float = 1.0
 
     @property
     def last_step(self) -> int:
@@ -43,41 +59,38 @@ class Progress(NamedTuple):
     setup: str | None  # The options that may change, as they would be typed.
 
 
-def settings_for(options: argparse.Namespace, replicas: int, saved: Settings | None) -> Settings:
-    """The preset's sizes grow to fit the mesh. Given and saved ones are refused instead."""
-    if saved:
-        _check_same_run(options, saved)
+def settings_for(
+    options: argparse.Namespace, replicas: int, dtype: str, saved: Settings | None
+) -> Settings:
+    """A preset's sizes grow to fit the mesh. Given and saved ones are refused instead."""
     given = {name: getattr(options, name, None) for name in Settings.__annotations__}
     chosen = {name: value for name, value in given.items() if value is not None}
-    if saved:
-        chosen = dataclasses.asdict(saved) | chosen
-    model = chosen.get("model", "dsa")
-    name = chosen.get("preset", "small" if kernels_run_here() else "tiny")
-    check_choice(f"--preset for --model {model}", name, PRESETS[model])
-    preset, multiple = PRESETS[model][name], length_multiple(options.layout, options.cp)
+    multiple = length_multiple(options.layout, options.cp)
     padded_to = multiple if options.layout == "zigzag_per_document" else 1
-    defaults = Settings(
-        model,
-        name,
-        mtp_depth=0,
-        seed=0,
-        dense_steps=0,
-        warmup_steps=0,
-        steps=preset.steps,
-        seq_len=preset.length + -preset.length % multiple,
-        batch_size=preset.rows + -preset.rows % replicas,
-        padded_to=padded_to,
-    )
-    settings = dataclasses.replace(defaults, **chosen)
+    unit = replicas * options.accumulate
+    if saved:
+        _check_same_run(options, chosen, saved)
+        settings = dataclasses.replace(saved, **chosen)
+    else:
+        for_source = "source" in chosen
+        defaults = _for_source(chosen, dtype) if for_source else _for_preset(chosen, multiple, unit)
+        settings = Settings(padded_to=padded_to, **defaults | chosen)
+    for name in _ONLY_WITH_SOURCE if settings.source is None else ("model", "preset"):
+        if getattr(settings, name):
+            fault = "needs" if settings.source is None else "does not go with"
+            raise ValueError(f"{_option(name)} {fault} --from.")
 
     layout = f"the {options.layout} layout with --cp {options.cp}"
-    for option, size, unit, reason in (
-        ("--batch-size", settings.batch_size, replicas, f"--dp {replicas}"),
+    sharers = f"{replicas} groups of devices" + f" with --accumulate {options.accumulate}" * (
+        options.accumulate > 1
+    )
+    for option, size, divisor, reason in (
+        ("--batch-size", settings.batch_size, unit, sharers),
         ("--seq-len", settings.seq_len, multiple, layout),
     ):
-        if size % unit:
-            hint = f"{options.out} has {size}" if saved else f"try {size + -size % unit}"
-            raise ValueError(f"{option} must be a multiple of {unit} for {reason}; {hint}.")
+        if size % divisor:
+            hint = f"{options.out} has {size}" if saved else f"try {size + -size % divisor}"
+            raise ValueError(f"{option} must be a multiple of {divisor} for {reason}; {hint}.")
     if settings.padded_to % padded_to:
         raise ValueError(
             f"{options.out} pads documents to a multiple of {settings.padded_to}, and {layout} "
@@ -86,11 +99,68 @@ def settings_for(options: argparse.Namespace, replicas: int, saved: Settings | N
     return settings
 
 
-def _check_same_run(options: argparse.Namespace, saved: Settings) -> None:
-    for name, old in dataclasses.asdict(saved).items():
-        new = getattr(options, name, None)
-        if new not in (None, old) and not (name == "steps" and new > old):
+def fitted_to_data(
+    settings: Settings,
+    options: argparse.Namespace,
+    replicas: int,
+    rows: Any,
+    saved: Settings | None,
+) -> Settings:
+    """With the sizes that were still open."""
+    batch_size, steps = settings.batch_size, settings.steps
+    if not batch_size:
+        wanted = max(min(rows.rows_in_epoch // _STEPS_IN_EPOCH, _TOKENS_IN_STEP // rows.length), 1)
+        batch_size = wanted + -wanted % (replicas * options.accumulate)
+    if options.epochs or not steps:
+        steps = math.ceil((options.epochs or 1) * rows.rows_in_epoch / batch_size)
+        if saved:
+            _check_same_run(options, {"steps": steps}, saved)
+    return dataclasses.replace(settings, seq_len=rows.length, batch_size=batch_size, steps=steps)
+
+
+def _for_preset(chosen: dict[str, Any], multiple: int, unit: int) -> dict[str, Any]:
+    model = chosen.get("model", "dsa")
+    name = chosen.get("preset", "small" if kernels_run_here() else "tiny")
+    check_choice(f"--preset for --model {model}", name, PRESETS[model])
+    preset = PRESETS[model][name]
+    rate = chosen.get("learning_rate", preset.learning_rate)
+    return {
+        "model": model,
+        "preset": name,
+        "steps": preset.steps,
+        "seq_len": preset.length + -preset.length % multiple,
+        "batch_size": preset.rows + -preset.rows % unit,
+        "learning_rate": rate,
+        "indexer_learning_rate": rate,
+    }
+
+
+def _for_source(chosen: dict[str, Any], dtype: str) -> dict[str, Any]:
+    adapts = chosen.get("lora")
+    return {
+        "learning_rate": 2e-4 if adapts or chosen.get("random_weights") else 2e-5,
+        "indexer_learning_rate": 1e-3,
+        # Frozen weights are rounded to that type for each product anyway.
+        "param_dtype": "bfloat16" if adapts and dtype == "bfloat16" else "float32",
+    }
+
+
+def _option(name: str) -> str:
+    return "--from" if name == "source" else f"--{name.replace('_', '-')}"
+
+
+def _check_same_run(options: argparse.Namespace, chosen: dict[str, Any], saved: Settings) -> None:
+    """A source may have moved: its revision says whether it is the same."""
+    for name, new in chosen.items():
+        old = getattr(saved, name)
+        may_differ = saved.source and name in ("source", "revision")
+        if new != old and not may_differ and not (name == "steps" and new > old):
+            had = (
+                f"no {_option(name)}"
+                if old is None or old is False
+                else f"{_option(name)} {old}, not {new}"
+            )
             raise ValueError(
-                f"{options.out} holds a run with --{name.replace('_', '-')} {old}, not {new}. "
+                f"{options.out} holds a run with {had}. "
                 "Leave the option out to resume it, or choose another --out."
             )

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdsa._src.training.text import Documents, Place
+from jaxdsa._src.training.data.files import Place
 
+# Each as UTF-8, with a function that gives the reader's place.
+Documents = Iterator[tuple[bytes, Callable[[], Place]]]
 Reader = Callable[[int, Place], Documents]
 
 # These three decide the order of the text, so a saved run depends on them.
@@ -20,23 +22,20 @@ _WINDOW_BLOCKS = 64
 class _Block(NamedTuple):
     start: Place
     pieces: range  # Their numbers in the whole text.
+    held_out: range
     digest: bytes
-
-    @property
-    def held_out(self) -> range:
-        return self.pieces[(1 - self.pieces.start) % _HOLD_OUT_EVERY :: _HOLD_OUT_EVERY]
 
 
 class Corpus:
     """Reads the text once, to check it and to mark where its blocks start."""
 
-    def __init__(self, read: Reader, length: int) -> None:
-        self._read = read
+    def __init__(self, read: Reader, length: int, *, holds_out: bool = True) -> None:
+        self._read, self._holds_out = read, holds_out
         self._longest = -(-_BLOCK_BYTES // (length - 1)) * (length - 1)
         self._survey(length - 1)
-        if (shorter := max(self.size // _HOLD_OUT_EVERY, 1)) < length - 1:
+        if holds_out and (shorter := max(self.size // _HOLD_OUT_EVERY, 1)) < length - 1:
             self._survey(shorter)
-        if self.pieces < 2:
+        if self.pieces < 1 + holds_out:
             raise ValueError("One byte of text is too little to train on and hold some out.")
 
     @property
@@ -61,6 +60,10 @@ class Corpus:
         for number in np.random.default_rng(0).permutation(len(self._blocks)):
             yield from self._load([self._blocks[number]], held_out=True)
 
+    def shuffled_once(self, seed: int) -> Iterator[bytes]:
+        count = self.pieces - sum(len(block.held_out) for block in self._blocks)
+        return itertools.islice(self.shuffled_forever(seed), count)
+
     def shuffled_forever(self, seed: int, skip: int = 0) -> Iterator[bytes]:
         """The training pieces. Windows within the first `skip` of them are not read."""
         random = np.random.default_rng(seed)
@@ -78,9 +81,13 @@ class Corpus:
         self._blocks: list[_Block] = []
         count = 0
         for pieces, start in self._blocks_from(Place()):
-            self._blocks.append(_Block(start, range(count, count + len(pieces)), _digest(pieces)))
-            count += len(pieces)
-            self._byte_counts += np.bincount(np.frombuffer(b"".join(pieces), "u1"), minlength=256)
+            numbers, count = range(count, count + len(pieces)), count + len(pieces)
+            apart = numbers[(1 - numbers.start) % _HOLD_OUT_EVERY :: _HOLD_OUT_EVERY]
+            held_out = apart if self._holds_out else range(0)
+            self._blocks.append(_Block(start, numbers, held_out, _digest(pieces)))
+            text = np.frombuffer(b"".join(pieces), "u1")
+            for first in range(0, len(text), _BLOCK_BYTES):  # Counting widens each byte to eight.
+                self._byte_counts += np.bincount(text[first:][:_BLOCK_BYTES], minlength=256)
 
     def _blocks_from(self, start: Place) -> Iterator[tuple[list[bytes], Place]]:
         """Each block's pieces, and where it starts."""

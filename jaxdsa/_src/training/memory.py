@@ -1,0 +1,59 @@
+"""Whether a run fits on its devices."""
+
+import argparse
+import math
+import os
+from typing import Any
+
+import jax
+
+from jaxdsa._src.training.settings import Settings
+
+
+def capacity(mesh: jax.sharding.Mesh) -> int:
+    """In bytes, of one device. Those of a CPU share the host's memory."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+
+
+def held_bytes(shapes: Any) -> int:
+    """On each device."""
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def planned_bytes(program: jax.stages.Compiled) -> int:
+    plan: Any = program.memory_analysis()
+    fresh = plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return plan.argument_size_in_bytes + fresh + plan.temp_size_in_bytes
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.{1 if size > 1e9 else 3}f} GB"
+
+
+def check_weights_fit(held: int, room: int, settings: Settings) -> None:
+    if held > room:
+        changes = ["more devices with --fsdp or --cp"]
+        changes += ["--lora 16"] * (settings.source is not None and not settings.lora)
+        changes += ["--param-dtype bfloat16"] * (settings.param_dtype == "float32")
+        raise ValueError(_refusal("Weights, gradients and the optimiser need", held, room, changes))
+
+
+def check_step_fits(
+    planned: int, room: int, rows: int, options: argparse.Namespace, remat: Any
+) -> None:
+    """`rows` are those that a device works on at a time."""
+    if planned > room:
+        changes = [f"--accumulate {options.accumulate * rows}"] * (rows > 1)
+        changes += ["--remat all"] * (remat != "all")
+        changes += ["more devices with --cp", "a shorter --seq-len"]
+        raise ValueError(_refusal("A step needs", planned, room, changes))
+
+
+def _refusal(subject: str, size: int, room: int, changes: list[str]) -> str:
+    return (
+        f"{subject} {gigabytes(size)} on each device, which has {gigabytes(room)}. "
+        f"Try {', or '.join(changes)}."
+    )

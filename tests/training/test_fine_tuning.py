@@ -1,0 +1,198 @@
+"""`jaxdsa train --from` and `jaxdsa export`, on tiny checkpoints."""
+
+import json
+import shutil
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxdsa import plot
+from jaxdsa._src.commands.cli import main
+from jaxdsa._src.training import memory
+from jaxdsa._src.training.optimizer import _rounded_at_random
+from tests.training.sources import chats, write_rows, write_source
+from tests.training.support import assert_same_metrics, finish, free_port, metrics, start, train
+
+slow = pytest.mark.slow
+SIZES = "--seq-len", 64, "--batch-size", 8, "--lr", 0.01, "--weight-decay", 0.1
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", chats(90))
+
+
+@pytest.fixture(scope="module")
+def alone(data, llama, tmp_path_factory):
+    train(
+        data, "--from", llama, *SIZES, "--steps", 12, "--out", out := tmp_path_factory.mktemp("run")
+    )
+    return metrics(out)
+
+
+def exported(run, *options):
+    main(["export", str(run), str(folder := run.with_name("tuned")), *map(str, options)])
+    return folder
+
+
+def tensors(folder):
+    return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def changed(before, after):
+    before, after = tensors(before), tensors(after)
+    assert before.keys() == after.keys()
+    return {name for name in before if not np.array_equal(before[name], after[name])}
+
+
+def stored_names(run, step, tree):
+    described = json.loads((run / f"checkpoints/{step}/arrays/_METADATA").read_text())
+    keys = ([key["key"] for key in x["key_metadata"]] for x in described["tree_metadata"].values())
+    return [path[1] for path in keys if path[0] == tree]
+
+
+def test_adapters_learn_are_all_that_is_stored_and_merge(data, llama, tmp_path, capsys):
+    source, run = shutil.copytree(llama, tmp_path / "source"), tmp_path / "run"
+    options = "--lora", 2, "--epochs", 2, "--eval-every", 10, "--tensorboard", "--out", run
+    train(data, "--from", source, *SIZES, *options)
+    report, lines = capsys.readouterr(), metrics(run)
+    assert "% full" in report.out and "memory: " in report.out and "norm=" in report.err
+    held_out = [(x["step"], x["loss"]) for x in lines if x["stage"] == "held_out"]
+    last, loss = held_out[-1]
+    assert [step for step, _ in held_out] == [0, 10, last] and loss < held_out[0][1] - 0.3
+    assert {"gradient_norm", "tokens_per_second", "learning_rate"} < lines[1].keys()
+    assert b"held_out/loss" in next(run.glob("tensorboard/*")).read_bytes()
+    assert [len(x.get_xdata()) for x in plot.run(run).lines] == [3, last]
+    for tree in "parameters", "first_moments":
+        assert {name.split(".")[-1] for name in stored_names(run, last, tree)} == {
+            "lora_a",
+            "lora_b",
+        }
+
+    moved = source.rename(tmp_path / "moved")
+    tuned = exported(run, "--from", moved)
+    assert changed(llama, tuned) == {name for name in tensors(llama) if "_proj" in name}
+    assert (tuned / "tokenizer.json").is_file()
+    with pytest.raises(SystemExit, match="Give the same weights with --from"):
+        train(data, "--from", tuned, "--out", run)
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [("--accumulate", 4, "--remat", "all"), ("--fsdp", 2, "--cp", 4, "--accumulate", 2)],
+    ids=["accumulated", "sharded"],
+)
+def test_micro_batches_and_devices_change_no_update(data, llama, alone, tmp_path, options):
+    train(data, "--from", llama, *SIZES, "--steps", 12, "--out", tmp_path, *options)
+    assert_same_metrics(metrics(tmp_path), alone, 1e-4)
+
+
+@slow
+def test_two_processes_are_killed_and_one_goes_on_with_another_mesh(data, llama, alone, tmp_path):
+    options = data, "--from", llama, *SIZES, "--steps", 12, "--out", tmp_path / "run"
+    cluster = "--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--save-every", 3
+    processes = [
+        start(*options, *cluster, "--fsdp", 2, "--cp", 2, "--process-id", n) for n in range(2)
+    ]
+    while not (tmp_path / "run/checkpoints/3").exists():
+        assert all(process.poll() is None for process in processes), finish(*processes)
+        time.sleep(0.001)
+    for process in processes:
+        process.kill()
+    finish(*processes, status=(-9,))
+    assert not (tmp_path / "run/checkpoints/12").exists()
+    train(*options, "--cp", 2)
+    assert_same_metrics(metrics(tmp_path / "run"), alone, 1e-4)
+
+
+@slow
+def test_the_warm_up_moves_only_indexers_and_no_bias_decays(data, tmp_path):
+    changes = {"num_nextn_predict_layers": 1, "num_hidden_layers": 1}
+    source = write_source(tmp_path, "deepseek_v32", changes, mtp=True)
+    options = data, "--from", source, *SIZES, "--warmup-steps", 2, "--steps", 1, "--mtp-depth", 1
+    train(*options, "--out", run := tmp_path / "run", "--ep", 2)
+    every = tensors(source).keys()
+    assert every - changed(source, exported(run)) == {x for x in every if "correction_bias" in x}
+    assert all(".indexer." in name for name in stored_names(run, 2, "first_moments"))
+    for folder in run / "checkpoints/3", tmp_path / "tuned":
+        shutil.rmtree(folder)
+    assert changed(source, exported(run)) == {name for name in every if ".indexer." in name}
+
+
+@slow
+def test_fresh_weights_a_fresh_depth_and_a_longer_context(data, llama, tmp_path):
+    options = "--random-weights", "--mtp-depth", 1, "--yarn", 2, "--param-dtype", "bfloat16"
+    train(data, "--from", llama, *SIZES, *options, "--steps", 9, "--out", run := tmp_path / "run")
+    first, *_, last = metrics(run)
+    assert (
+        first["loss"] == pytest.approx(np.log(270), abs=0.1) and last["mtp1"] < first["mtp1"] - 0.5
+    )
+    tuned = exported(run)
+    assert changed(llama, tuned) == tensors(llama).keys()
+    config = json.loads((tuned / "config.json").read_text())
+    assert (config["max_position_embeddings"], config["dtype"]) == (256, "bfloat16")
+
+
+@slow
+def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(data, llama, tmp_path):
+    options = data, "--from", llama, *SIZES[:4], "--steps", 99, "--save-every", 1, "--lr", 1e9
+    with pytest.raises(SystemExit, match="is not finite"):
+        train(*options, "--weight-decay", 1, "--out", run := tmp_path / "run")
+    assert all(np.isfinite(x).all() for x in tensors(exported(run)).values())
+
+
+def test_updates_below_the_last_bit_of_bfloat16_count_on_average():
+    rounded = _rounded_at_random(jnp.full(100_000, -1.0005), jax.random.key(0))
+    assert np.asarray(rounded, np.float64).mean() == pytest.approx(-1.0005, abs=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("room", "message"),
+    [
+        (10**5, "Weights, gradients and the optimiser need .* --fsdp .* --lora"),
+        pytest.param(10**6, "A step needs .* Try --accumulate 8, or --remat all", marks=slow),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused(data, llama, monkeypatch, room, message):
+    monkeypatch.setattr(memory, "capacity", lambda _: room)
+    with pytest.raises(SystemExit, match=message):
+        train(data, "--from", llama, *SIZES)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--warmup-steps", 1], "this has none. .* --lr-warmup-steps"),
+        (["--ep", 2], "--ep 2 must divide the model's 0 experts"),
+        (["--preset", "tiny"], "--preset does not go with --from"),
+        (["--batch-size", 6, "--accumulate", 4], "multiple of 4 .*try 8"),
+    ],
+)
+def test_bad_options_get_one_line(llama, options, message):
+    with pytest.raises(SystemExit, match=f"^jaxdsa: .*{message}.*$"):
+        train("--from", llama, *options)
+
+
+def test_a_missing_extra_is_named(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match=r"needs transformers: pip install 'jaxdsa\[tune\]'$"):
+        train("--from", llama)
+
+
+@pytest.mark.transformers
+def test_pytorch_takes_the_same_steps_and_gives_the_exported_loss(data, llama, tmp_path):
+    from tests.training.pytorch_loop import held_out_loss, losses_of
+
+    held_out = write_rows(tmp_path / "held.jsonl", chats(9, seed=1))
+    options = data, "--from", llama, *SIZES[2:], "--seq-len", 128, "--held-out", held_out
+    train(*options, "--steps", 20, "--out", run := tmp_path / "run", "--cache", tmp_path)
+    lines = metrics(run)
+    want = losses_of(llama, next(tmp_path.glob("rows/*/128-1")), 8, lines[1:-1], weight_decay=0.1)
+    assert [line["loss"] for line in lines[1:-1]] == pytest.approx(want, rel=1e-3)
+    assert lines[-1]["loss"] == pytest.approx(held_out_loss(exported(run), held_out), abs=1e-4)
