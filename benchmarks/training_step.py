@@ -1,39 +1,42 @@
-"""A step of `jaxdsa train`, whose options this takes: when the first ends, and by kernel."""
+"""A step of `jaxdsa train`, whose options this takes: when the first ends, and by kernel.
 
-import functools
+Its time has no input pipeline. Compare it with `tokens_per_second` in the command's metrics.
+"""
+
+import itertools
 import sys
 import time
 
 import jax
 from common import announce, milliseconds, report, report_kernels
 
-from jaxdsa._src.commands.cli import _parser
+from jaxdsa._src.commands.options import new_parser
+from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.devices import start_mesh
-from jaxdsa._src.training.loop import StageTrainer
-from jaxdsa._src.training.run import _Run
-
-
-def new_run(*arguments):
-    options = _parser().parse_args(["train", *arguments])
-    mesh = start_mesh(options)
-    return _Run(options, mesh, None), mesh
+from jaxdsa._src.training.plan import Plan
 
 
 def main():
     start = time.perf_counter()
-    run, mesh = new_run(*sys.argv[1:])
-    with jax.set_mesh(mesh):
-        trainer = StageTrainer(run.model, "sparse", 100, run.preset.learning_rate)
-        batch, _ = next(run.batcher.training(run.corpus, 0, run.cursor))
-        first = jax.device_get(trainer.step(batch))["loss"].total
-        waited = time.perf_counter() - start
+    options = new_parser().parse_args(["train", *sys.argv[1:]])
+    with jax.set_mesh(mesh := start_mesh(options)):
+        plan = Plan(options, mesh, None)
+        *_, trainer = plan.trainers.values()
+        held = [plan.blueprint.first_arrays(plan.blueprint.shapes), trainer.first_state()]
+        rows = itertools.islice(plan.rows.training(0, Cursor()), plan.settings.batch_size)
+        batch = plan.feeder.batch([row for row, _ in rows], options.accumulate)
+
+        def step():
+            *held[:], found = trainer.step(*held, batch)
+            return found.means["loss"].total
+
+        first, waited = float(step()), time.perf_counter() - start
         announce("a training step")
         report("until the first step has ended", f"{waited:8.1f} s")
-        report("a step", f"{milliseconds(trainer.step, batch):8.1f} ms")
-        step = functools.partial(trainer.step, batch)
+        report("a step", f"{milliseconds(step):8.1f} ms")
         step.trace = step.lower = step  # Else the profiler wraps it in `jit`.
         report_kernels(step)
-        if not trainer.step(batch)["loss"].total < first:
+        if not step() < first:
             raise SystemExit("The loss did not fall.")
 
 

@@ -58,7 +58,7 @@ def _fold_slices(
     # Never one slice, so that no size of input holds all logits.
     slices = max(-(-4 * len(x) * len(table) // _LOGIT_BYTES), 2)
     width = -(-len(table) // slices)
-    width += -width % 128 if width > 128 else 0
+    width += -width % 128 if width > 1024 else 0
 
     def step(number: jax.Array, state: State) -> State:
         # The last slice is moved back to fit, and leaves out what the one before has held.
