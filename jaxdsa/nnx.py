@@ -3,6 +3,7 @@
 from jaxdsa._src.checkpoints.api import load_layer, save_layer
 from jaxdsa._src.checkpoints.model_loading import load_model, new_model
 from jaxdsa._src.checkpoints.model_saving import save_model
+from jaxdsa._src.generation.api import Completion, generate
 from jaxdsa._src.layers.attention_base import indexer_parameters
 from jaxdsa._src.layers.base import AttentionAux
 from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
@@ -22,6 +23,7 @@ from jaxdsa._src.sequence.rope import Llama3Scaling, Yarn
 
 __all__ = [
     "AttentionAux",
+    "Completion",
     "CompressedSparseAttention",
     "CompressedSparseAttentionConfig",
     "DeepSeekSparseAttention",
@@ -39,6 +41,7 @@ __all__ = [
     "MultiHeadLatentAttentionConfig",
     "Yarn",
     "add_lora",
+    "generate",
     "indexer_parameters",
     "load_layer",
     "load_model",

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxdsa.nnx import Yarn, load_model, new_model, save_model
+from jaxdsa.nnx import Yarn, generate, load_model, new_model, save_model
 from tests.models.configs import (
     DOCUMENTS,
     FAMILIES,
@@ -55,6 +55,13 @@ def their_logits(model, backward=False):
     return np.concatenate(parts)
 
 
+def their_continuation(model, prompt, count):
+    import torch
+
+    written = model.generate(torch.tensor(prompt)[None], max_new_tokens=count, do_sample=False)
+    return written[0, len(prompt) :].tolist()
+
+
 @jax.jit
 def our_logits(model):
     return model(TOKENS, segment_ids=IDS)[0][IDS != 0]
@@ -71,6 +78,9 @@ def test_load_differentiate_step_and_save(tmp_path, family):
     theirs = saved_by_transformers(tmp_path / "old", family)
     model = load_model(tmp_path / "old")
     assert_near(our_logits(model), want := their_logits(theirs, backward=True), 1e-4)
+
+    for prompt, ours in zip(DOCUMENTS, generate(model, DOCUMENTS, max_new_tokens=9), strict=True):
+        assert ours.tokens.tolist() == their_continuation(theirs, prompt, 9)
 
     # Their gradients, saved as weights, come back in the shape of ours.
     *_, gradients = jax.jit(results_and_gradients, static_argnums=3)(model, TOKENS, IDS, False)
@@ -135,6 +145,8 @@ def test_a_published_model(tmp_path):
             log_probs = theirs(tokens[None]).logits[0, :-1].log_softmax(-1)
             want += [*log_probs.gather(1, tokens[1:, None])[:, 0].tolist(), 0]
         np.testing.assert_allclose(got[0], want, rtol=0, atol=1e-3)
+    for prompt, ours in zip(documents, generate(model, documents, max_new_tokens=16), strict=True):
+        assert ours.tokens.tolist() == their_continuation(theirs, prompt, 16)
 
 
 def test_the_block_that_predicts_a_further_token(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxdsa
-from tests.support import check_topk, index_case, normal, segments
+from tests.support import check_topk, index_case, normal, segments, whole_numbers
 
 
 def scored_by(path, scores):
@@ -118,3 +118,26 @@ def test_vmap_with_shared_keys(path):
     run = functools.partial(jaxdsa.indexer_topk, topk=5, implementation=path.implementation)
     got = jax.vmap(run, (0, None, 0))(query[:, None], key[:1], weights[:, None])
     np.testing.assert_array_equal(got[:, 0], want)
+
+
+@pytest.mark.parametrize("ratio", [1, 4])
+def test_a_few_queries_against_a_longer_row(path, ratio):
+    ids, first = segments([40, 30], [9, 58, -3]), np.array([67, 8])
+    query, key = (
+        whole_numbers(n, 2, *x, 8, dtype=path.dtype)
+        for n, x in enumerate([(70, 3), (70 // ratio,)])
+    )
+    weights, own = (
+        whole_numbers(2, 2, 70, 3, dtype=path.dtype),
+        ([[0], [1]], first[:, None] + [0, 1, 2]),
+    )
+    options = {"topk": 5, "segment_ids": ids, "compress_ratio": ratio}
+    select = jax.jit(
+        functools.partial(jaxdsa.indexer_topk, **options, implementation=path.implementation)
+    )
+    want = np.asarray(select(query, key, weights))
+    np.testing.assert_array_equal(
+        select(query[own], key, weights[own], first_query=first), want[own]
+    )
+    if ratio == 1:
+        np.testing.assert_array_equal(select(query[:, -3:], key, weights[:, -3:]), want[:, -3:])

@@ -10,12 +10,14 @@ import pytest
 
 from jaxdsa._src.commands.cli import main
 
+_QUIET = "--sample-tokens", "0"  # A sample is two more programs to compile.
+
 
 def start(*options, **variables):
     # These runs are short, and spend their time compiling.
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     environment |= variables
-    command = [sys.executable, "-m", "jaxdsa", "train", *map(str, options)]
+    command = [sys.executable, "-m", "jaxdsa", "train", *_QUIET, *map(str, options)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -53,4 +55,4 @@ def assert_same_metrics(got, want, tolerance):
 
 
 def train(*options):
-    main(["train", *map(str, options)])
+    main(["train", *_QUIET, *map(str, options)])

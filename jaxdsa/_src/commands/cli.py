@@ -22,6 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             from jaxdsa._src.training.export import run_export
 
             run_export(options)
+        elif options.command == "generate":
+            from jaxdsa._src.commands.generate import run_generation
+
+            run_generation(options)
         else:
             sys.exit(0 if run_doctor() else 1)
     except (ValueError, FloatingPointError, OSError) as error:

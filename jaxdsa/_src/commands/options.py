@@ -39,6 +39,7 @@ def new_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--dtype", choices=_TYPES, help="default: float32 if the run's was, else the source's"
     )
+    _generation(command("generate", "Continue a prompt with a checkpoint or a saved run."))
     command("doctor", "Show versions, devices and implementations, and check each operation.")
     return parser
 
@@ -122,7 +123,36 @@ def _output(group: Group) -> None:
     _number(group, "--save-every", 1, "steps between checkpoints; default: as saved, or 200")
     _number(group, "--eval-every", 1, "steps between held-out losses; default with --from: 100")
     add("--tensorboard", action="store_true", help="also write the metrics to DIR/tensorboard")
+    _number(group, "--sample-tokens", 0, "of the sample at the end; default: 48", default=48)
+    _cache(group)
+
+
+def _generation(group: Group) -> None:
+    add = group.add_argument
+    add("model", metavar="SOURCE_OR_RUN", help="a checkpoint's folder or name, or a run's --out")
     add(
+        "--prompt",
+        required=True,
+        metavar="TEXT",
+        help="the user's turn, if there is a chat template",
+    )
+    add("--raw", action="store_true", help="continue the text, and apply no template")
+    _number(group, "--max-new-tokens", 1, "default: 256", default=256)
+    _real(group, "--temperature", "default: 0, which takes the likeliest token", takes_zero=True)
+    _number(group, "--top-k", 1, "draw among so many of the likeliest tokens")
+    _real(group, "--top-p", "draw among the likeliest tokens that reach this probability")
+    _number(group, "--seed", 0, "for the draws", default=0)
+    add("--revision", help="on the hub: a branch, a tag or a commit")
+    add("--from", dest="source", help="a run's source, if it has moved")
+    add("--trust-remote-code", action="store_true", help="run the tokenizer's own code")
+    add("--dtype", choices=_TYPES, help="of the computation, as in train")
+    _number(group, "--fsdp", 1, "devices that divide the weights", default=1)
+    _cache(group)
+    group.set_defaults(temperature=0.0, top_p=1.0)
+
+
+def _cache(group: Group) -> None:
+    group.add_argument(
         "--cache",
         type=folder,
         default=os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxdsa"),

@@ -9,7 +9,8 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.base.checks import as_indices, check_choice
-from jaxdsa._src.layers.base import AttentionAux, Layer
+from jaxdsa._src.layers.base import AttentionAux
+from jaxdsa._src.layers.cache import Cache, CachingLayer
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
 from jaxdsa._src.ops.attention.merge import share
 from jaxdsa._src.ops.dense.core import DenseOptions
@@ -84,7 +85,7 @@ class Plan(NamedTuple):
         return AttentionAux(indices, loss, captured)
 
 
-class AttentionLayer(Layer):
+class AttentionLayer(CachingLayer):
     """A subclass has an `indexer`, which may be None, and does one rank's work in `_attend`."""
 
     indexer: Any
@@ -122,14 +123,26 @@ class AttentionLayer(Layer):
             stages still attend to every key.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
+        indices = self._checked_indices(x, positions, indices)
+        plan_for = functools.partial(self._plan, selects=indices is None)
+        return self._on_all_ranks(x, segment_ids, (positions, indices), document_offsets, plan_for)
+
+    def extend(
+        self, x: jax.Array, cache: Cache, lengths: Any = None, *, indices: jax.Array | None = None
+    ) -> tuple[jax.Array, AttentionAux, Cache]:
+        """As in every layer. `indices`, given or returned, count from the cache's first row."""
+        return self._extend(x, cache, lengths, self._checked_indices(x, None, indices))
+
+    def _checked_indices(self, x: jax.Array, positions: Any, indices: Any) -> jax.Array | None:
         check_choice("stage", self.stage, get_args(Stage))
         shapes = self._check_input(x, positions)
         if indices is not None:
             shapes.check("indices", indices, "B T K", "integer")
-            indices = as_indices(indices)
         self._check_indices(given=indices is not None)
-        plan_for = functools.partial(self._plan, selects=indices is None)
-        return self._on_all_ranks(x, segment_ids, (positions, indices), document_offsets, plan_for)
+        return None if indices is None else as_indices(indices)
+
+    def _plan_to_append(self, dtype: Any, *, selects: bool) -> Plan:
+        return self._plan(dtype, selects=selects)
 
     @property
     def _uses_indexer(self) -> bool:

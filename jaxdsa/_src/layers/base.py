@@ -123,13 +123,7 @@ class Layer(nnx.Module):
         plan_for: Callable[[Any], Any],
     ) -> tuple[jax.Array, AttentionAux]:
         """`plan_for(dtype)` runs outside the cached trace, since it depends on the device."""
-        named, structure = jax.tree.flatten_with_path(self)
-        paths = [names_along(path) for path, _ in named]
-        parameters = [
-            value if self._learns(path[0]) else lax.stop_gradient(value)
-            for path, (_, value) in zip(paths, named, strict=True)
-        ]
-        splits = [split_of(path, self._SPLIT_BY_HEAD.get(path[0], "")) for path in paths]
+        structure, parameters, splits = self._flattened()
         dtype = self.dtype or jnp.result_type(x, *parameters)
         return run_sharded(
             _run_layer,
@@ -141,6 +135,17 @@ class Layer(nnx.Module):
             structure=structure,
             plan=plan_for(dtype),
         )
+
+    def _flattened(self) -> tuple[Any, list[jax.Array], list[str]]:
+        """Its structure, its parameters, and their patterns."""
+        named, structure = jax.tree.flatten_with_path(self)
+        paths = [names_along(path) for path, _ in named]
+        parameters = [
+            value if self._learns(path[0]) else lax.stop_gradient(value)
+            for path, (_, value) in zip(paths, named, strict=True)
+        ]
+        splits = [split_of(path, self._SPLIT_BY_HEAD.get(path[0], "")) for path in paths]
+        return structure, parameters, splits
 
     def _learns(self, submodule: str) -> bool:
         return True
@@ -173,15 +178,20 @@ def names_along(path: tuple[Any, ...]) -> list[str]:
     return [jax.tree_util.keystr((step,), simple=True) for step in path[:-1] or path]
 
 
+def on_this_rank(shards: Shards, structure: Any, parameters: list[jax.Array], x: jax.Array) -> Any:
+    # Marked before any cast, so that ranks sum their gradients in the parameters' own type.
+    layer = jax.tree.unflatten(structure, [varying_like(one, x, shards.rank) for one in parameters])
+    if shards.head_axes:
+        for name in parameters_by_name(layer):
+            check_split(name.split("."), layer._SPLIT_BY_HEAD.get(name.split(".")[0], ""))
+    return layer
+
+
 def _run_layer(
     shards: Shards, *arguments: Any, structure: Any, plan: Any
 ) -> tuple[jax.Array, AttentionAux]:
     x, segment_ids, per_token, parameters = arguments
-    # Marked before any cast, so that ranks sum their gradients in the parameters' own type.
-    parameters = [varying_like(parameter, x, shards.rank) for parameter in parameters]
-    layer, x = jax.tree.unflatten(structure, parameters), jnp.where(segment_ids[..., None], x, 0)
-    if shards.head_axes:
-        for name in parameters_by_name(layer):
-            check_split(name.split("."), layer._SPLIT_BY_HEAD.get(name.split(".")[0], ""))
+    layer = on_this_rank(shards, structure, parameters, x)
+    x = jnp.where(segment_ids[..., None], x, 0)
     y, aux = layer._on_one_rank(shards, x, segment_ids, per_token, plan)
     return lax.psum(y, shards.head_axes), aux

@@ -12,6 +12,8 @@ from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.cache import Appending, Slot
+from jaxdsa._src.layers.compressed_cache import compressed, extended_window, slots_of
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -21,6 +23,7 @@ from jaxdsa._src.layers.compressed_config import (
 from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
 from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
 from jaxdsa._src.ops.attention.core import attend
+from jaxdsa._src.ops.attention.merge import Partial
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.loss.core import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
@@ -91,14 +94,8 @@ class CompressedSparseAttention(AttentionLayer):
 
     def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
         config, x, aux = self.config, tokens.x, AttentionAux()
-        o_a = merged_kernel("o_a_proj", self.o_a_proj).astype(x.dtype)
-        o_groups = self._own_share(
-            shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1]
-        )
-        angles = varying_like(rope_angles(tokens.positions, frequencies_of(config)), x)
-        query_latent = self.q_a_norm(project(self.q_a_proj, x))
-        query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, config.head_dim)
-        query = _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles)))
+        o_a = self._group_maps(shards, x.dtype)
+        angles, query_latent, query = self._queries(x, tokens.positions)
         window = self._window(shards, tokens, angles)
         run = functools.partial(
             attend,
@@ -129,14 +126,60 @@ class CompressedSparseAttention(AttentionLayer):
 
         if not self.save_one_output:
             out = rotate_last(out, -angles)
-        return project(
-            self.o_b_proj, _project_groups(out, o_a.reshape(len(o_a), o_groups, -1))
-        ), aux
+        return project(self.o_b_proj, _project_groups(out, o_a)), aux
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        return slots_of(self.config, capacity)
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        config, o_a, indexer = self.config, self._group_maps(shards, x.dtype), None
+        angles, query_latent, query = self._queries(x, new.positions)
+        window, tail = extended_window(new, cached["window"], self._window_rows(x, angles))
+        cached = cached | {"window": tail}
+        # Apart from the window, since joining the two would copy the cache.
+        run = functools.partial(attend, shards, query, options=plan.attention)
+        found = Partial(*run(*window, self.sinks[...]))
+        if self.indexer is not None:
+            cached |= compressed(self.indexer.compressor, config, x, new, cached, "indexer")
+            indexer = self.indexer.with_keys(x, query_latent, angles, cached["indexer_rows"])
+        if self.compressor is not None:
+            cached |= compressed(self.compressor, config, x, new, cached, "compressor")
+            rows = cached["compressor_rows"]
+            visible = new.visible(rows.shape[1], ratio=ratio_of(config))
+            attended = Selection(ranges=(visible,), longest_ranges=(rows.shape[1],))
+            if self._uses_indexer:
+                indices, attended = plan.choose_keys(shards, indexer, attended, indices)
+            found = found.merge(Partial(*run(rows, attended)))
+        out = rotate_last(found.out, -angles).astype(x.dtype)
+        aux = AttentionAux(indices if self._uses_indexer else None)
+        return project(self.o_b_proj, _project_groups(out, o_a)), aux, cached
+
+    def _group_maps(self, shards: Shards, dtype: Any) -> jax.Array:
+        config, o_a = self.config, merged_kernel("o_a_proj", self.o_a_proj).astype(dtype)
+        own = self._own_share(shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1])
+        return o_a.reshape(len(o_a), own, -1)
+
+    def _queries(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
+        """The angles, the queries' latents, and the queries."""
+        config = self.config
+        angles = varying_like(rope_angles(positions, frequencies_of(config)), x)
+        latent = self.q_a_norm(project(self.q_a_proj, x))
+        query = project(self.q_b_proj, latent).reshape(*x.shape[:2], -1, config.head_dim)
+        return (
+            angles,
+            latent,
+            _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles))),
+        )
+
+    def _window_rows(self, x: jax.Array, angles: jax.Array) -> jax.Array:
+        return rotate_last(self.kv_norm(project(self.kv_proj, x)), angles)
 
     def _window(self, shards: Shards, tokens: Tokens, angles: jax.Array) -> Keys:
         size = min(self.config.sliding_window, shards.layout.length)
         halo = Halo(shards, size - 1)
-        kv = halo.extend(rotate_last(self.kv_norm(project(self.kv_proj, tokens.x)), angles))
+        kv = halo.extend(self._window_rows(tokens.x, angles))
         first, last = shards.visible_rows(tokens.segment_ids)
         stop = jnp.broadcast_to(halo.places() + 1, last.shape)
         start = stop - jnp.minimum(last - first, size)

@@ -1,7 +1,7 @@
 """DeepSeek-V4's compressor, and the indexer that ranks its rows."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from jaxdsa._src.sequence.rope import rope_angles, rotate_last
 class Pooling(NamedTuple):
     """Which tokens each of a rank's compressed rows pools. Arrays are [B, slots, ...]."""
 
-    halo: Halo
+    halo: Any  # None in a cache.
     places: jax.Array  # In the extended shard: the group before, if rows overlap, then its own.
     inside: jax.Array  # False for the group before a document's first.
     used: jax.Array
@@ -40,7 +40,7 @@ class Pooling(NamedTuple):
     def of(
         cls, shards: Shards, groups: Groups, tokens: Tokens, config: CompressedSparseAttentionConfig
     ) -> "Pooling":
-        span = groups.ratio * _groups_in_a_row(config)
+        span = groups.ratio * groups_in_a_row(config)
         halo, back = Halo(shards, span - 1), jnp.arange(span, dtype=jnp.int32)[None, None, ::-1]
         place, in_document, position = (
             take_rows(per_token, groups.last_slots)
@@ -62,20 +62,27 @@ class Compressor(nnx.Module):
         self, config: CompressedSparseAttentionConfig, width: int, parts: Parts, name: str
     ) -> None:
         # With overlap, a token offers its first half to the next row and its second to its own.
-        channels = width * _groups_in_a_row(config)
+        channels = width * groups_in_a_row(config)
         self.kv_proj = parts.linear(f"{name}.kv_proj", config.hidden_size, channels)
         self.gate_proj = parts.linear(f"{name}.gate_proj", config.hidden_size, channels)
         self.position_bias = parts.zeros(ratio_of(config), channels)
         self.kv_norm = parts.rms_norm(width)
 
     def __call__(self, x: jax.Array, pooling: Pooling) -> jax.Array:
-        values, gates = pooling.halo.extend((project(self.kv_proj, x), project(self.gate_proj, x)))
+        values, gates = pooling.halo.extend(self.offers(x))
+        return self.pool(values, gates, pooling)
+
+    def offers(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's values and gates."""
+        return project(self.kv_proj, x), project(self.gate_proj, x)
+
+    def pool(self, values: jax.Array, gates: jax.Array, pooling: Pooling) -> jax.Array:
         pooled = _pool(values, gates, self.position_bias[...], pooling.places, pooling.inside)
-        rows = rotate_last(self.kv_norm(pooled).astype(x.dtype), pooling.angles)
+        rows = rotate_last(self.kv_norm(pooled).astype(values.dtype), pooling.angles)
         return jnp.where(pooling.used[..., None], rows, 0)
 
 
-def _groups_in_a_row(config: CompressedSparseAttentionConfig) -> int:
+def groups_in_a_row(config: CompressedSparseAttentionConfig) -> int:
     return 2 if config.layer_type == SPARSE else 1
 
 
@@ -107,6 +114,11 @@ class CompressedIndexer(nnx.Module):
         self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, pooling: Pooling
     ) -> Indexer:
         x, query_latent = lax.stop_gradient((x, query_latent))
+        return self.with_keys(x, query_latent, angles, self.compressor(x, pooling))
+
+    def with_keys(
+        self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, keys: jax.Array
+    ) -> Indexer:
         query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, self.dim)
         weights = scaled_weights(project(self.weights_proj, x), self.dim)
-        return Indexer(rotate_last(query, angles), self.compressor(x, pooling), weights)
+        return Indexer(rotate_last(query, angles), keys, weights)

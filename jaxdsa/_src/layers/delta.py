@@ -12,7 +12,8 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.contracts.delta import DeltaBackend, DeltaOptions
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.cache import Appending, CachingLayer, Slot
 from jaxdsa._src.layers.convolution import ShortConvolution
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.projections import project
@@ -40,7 +41,7 @@ class _Sizes(NamedTuple):
     lower_bound: float | None
 
 
-class DeltaLayer(Layer):
+class DeltaLayer(CachingLayer):
     """A subclass has the projections of the decay and of the output's gate."""
 
     _OUTPUT_ACTIVATION: ClassVar[Callable[[jax.Array], jax.Array]]
@@ -92,12 +93,10 @@ class DeltaLayer(Layer):
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         self._check_input(x, positions)
-        widths = self._sizes.key_dim, self._sizes.value_dim
+        return self._on_all_ranks(x, segment_ids, None, document_offsets, self._backend)
 
-        def backend_for(dtype: Any) -> DeltaBackend[Any]:
-            return delta_backend(dtype, *widths, self.implementation)
-
-        return self._on_all_ranks(x, segment_ids, None, document_offsets, backend_for)
+    def _backend(self, dtype: Any) -> DeltaBackend[Any]:
+        return delta_backend(dtype, self._sizes.key_dim, self._sizes.value_dim, self.implementation)
 
     @property
     def _sizes(self) -> _Sizes:
@@ -113,13 +112,44 @@ class DeltaLayer(Layer):
     def _on_one_rank(
         self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: None, plan: Any
     ) -> tuple[jax.Array, AttentionAux]:
-        sizes, held = self._sizes, jax.eval_shape(lambda x: self.k_proj(x), x).shape[-1]
-        key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
-        heads = key_heads * sizes.heads // sizes.key_heads
         # The input is the narrowest array, so it changes layout and lends its halo.
         shards, there, back = in_whole_pieces(shards)
         x, segment_ids = there(x), there(segment_ids)
-        extended, extended_ids = Halo(shards, sizes.taps - 1).extend_pieces((x, segment_ids))
+        extended = Halo(shards, self._sizes.taps - 1).extend_pieces((x, segment_ids))
+        return back(self._mix(shards, x, segment_ids, extended, None, plan)[0]), AttentionAux()
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        sizes = self._sizes
+        return {
+            "state": Slot((sizes.heads, sizes.key_dim, sizes.value_dim), "B H", is_wide=True),
+            "tail": Slot((sizes.taps - 1, self.config.hidden_size)),  # Of inputs, being narrowest.
+        }
+
+    def _plan_to_append(self, dtype: Any, *, selects: bool) -> DeltaBackend[Any]:
+        return self._backend(dtype)
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        (extended, tail), ids = new.joined(cached["tail"], x), new.real.astype(jnp.int32)
+        happened = new.before + jnp.arange(-tail.shape[1], 0)[None] >= 0
+        both = extended, jnp.concatenate([happened.astype(jnp.int32), ids], axis=1)
+        y, state = self._mix(shards, x, ids, both, cached["state"], plan)
+        return y, AttentionAux(), {"state": state, "tail": tail}
+
+    def _mix(
+        self,
+        shards: Shards,
+        x: jax.Array,
+        segment_ids: jax.Array,
+        with_halo: Any,
+        state: Any,
+        plan: Any,
+    ) -> tuple[jax.Array, Any]:
+        """The output, and the last state if a first is given."""
+        sizes, held = self._sizes, jax.eval_shape(lambda x: self.k_proj(x), x).shape[-1]
+        key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
+        heads, (extended, extended_ids) = key_heads * sizes.heads // sizes.key_heads, with_halo
         query, key, value = (
             convolve(project(projection, extended), extended_ids).reshape(*x.shape[:2], count, -1)
             for projection, convolve, count in (
@@ -130,17 +160,19 @@ class DeltaLayer(Layer):
         )
         decay, output_gate = self._gates(x, heads)
         beta = jax.nn.sigmoid(project(self.b_proj, x).astype(wide_type(x.dtype)))
-        out, _ = recur(
+        out, final = recur(
             shards,
             (query, key, value, decay, beta),
             segment_ids,
             (self.A_log[...], self.dt_bias[...].reshape(decay.shape[2:])),
-            None,
+            state,
             backend=plan,
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
+            returns_state=state is not None,
+            is_step=state is not None and x.shape[1] == 1,
         )
         gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)
-        return back(project(self.o_proj, gated)), AttentionAux()
+        return project(self.o_proj, gated), final
 
 
 class GatedDeltaNet(DeltaLayer):

@@ -8,21 +8,23 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
-from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Layer, Parts
+from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.cache import Appending, CachingLayer, Slot
 from jaxdsa._src.layers.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
 from jaxdsa._src.layers.latent import LatentLayer
 from jaxdsa._src.layers.projections import project
-from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, dense_options
+from jaxdsa._src.ops.attention.core import attention_options
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, attend_to_ranges, dense_options
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
 
 
-class DenseLayer(Layer):
+class DenseLayer(CachingLayer):
     """A subclass makes its parts in `_add_projections`, and gives its heads in `_attend`."""
 
     o_proj: nnx.Linear
@@ -62,13 +64,12 @@ class DenseLayer(Layer):
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         self._check_input(x, positions)
+        return self._on_all_ranks(x, segment_ids, positions, document_offsets, self._options)
+
+    def _options(self, dtype: Any) -> DenseOptions:
         scale, window = self.config.softmax_scale, getattr(self.config, "sliding_window", None)
-
-        def options_for(dtype: Any) -> DenseOptions:
-            chosen = self.implementation, self.repeatable
-            return dense_options(dtype, *self._head_widths, scale, *chosen, window)
-
-        return self._on_all_ranks(x, segment_ids, positions, document_offsets, options_for)
+        chosen = self.implementation, self.repeatable
+        return dense_options(dtype, *self._head_widths, scale, *chosen, window)
 
     def _on_one_rank(
         self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
@@ -132,6 +133,28 @@ class GroupedQueryAttention(DenseLayer):
     def _attend(
         self, shards: Shards, x: jax.Array, ids: jax.Array, positions: jax.Array, plan: DenseOptions
     ) -> jax.Array:
+        query, keys, gate = self._heads(shards, x, positions)
+        return gate(attend_densely(shards, query, keys, ids, options=plan)[0])
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        shape = self.config.num_key_value_heads, self.config.head_dim
+        return dict.fromkeys(["keys", "values"], Slot.of_rows(capacity, *shape, pattern="B _ H"))
+
+    def _plan_to_append(self, dtype: Any, *, selects: bool) -> DenseOptions:
+        return self._options(dtype)
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        query, (key, value), gate = self._heads(shards, x, new.positions)
+        keys, values = new.written(cached["keys"], key), new.written(cached["values"], value)
+        visible = new.visible(keys.shape[1], window=plan.window)
+        out = gate(attend_to_ranges(query, keys, values, visible, plan))
+        y = project(self.o_proj, lax.collapse(out, 2))
+        return y, AttentionAux(), {"keys": keys, "values": values}
+
+    def _heads(self, shards: Shards, x: jax.Array, positions: jax.Array) -> tuple[Any, Any, Any]:
+        """The queries, the keys and values, and what is done to the attention's output."""
         config, dim = self.config, self.config.head_dim
         query, key, value = (project(part, x) for part in (self.q_proj, self.k_proj, self.v_proj))
         self._own_share(shards, "key heads", config.num_key_value_heads, dim, key.shape[2])
@@ -149,8 +172,10 @@ class GroupedQueryAttention(DenseLayer):
             rotary = rotate(rotary, angles, interleaved=False)
             return jnp.concatenate([rotary.astype(x.dtype), plain.astype(x.dtype)], axis=-1)
 
-        out, _ = attend_densely(shards, turned(query), (turned(key), value), ids, options=plan)
-        return out * jax.nn.sigmoid(gate) if config.attn_output_gate else out
+        def gated(out: jax.Array) -> jax.Array:
+            return out * jax.nn.sigmoid(gate) if config.attn_output_gate else out
+
+        return turned(query), (turned(key), value), gated
 
 
 class MultiHeadLatentAttention(LatentLayer, DenseLayer):
@@ -174,3 +199,18 @@ class MultiHeadLatentAttention(LatentLayer, DenseLayer):
         return attend_densely(
             shards, found.query, found.kv, ids, expand=found.expand, options=plan
         )[0]
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        return {"latents": Slot.of_rows(capacity, self._widths[0])}
+
+    def _plan_to_append(self, dtype: Any, *, selects: bool) -> Any:
+        scale, wanted = self.config.softmax_scale, self.implementation
+        return attention_options(dtype, *self._widths, scale, wanted, False), self._options(dtype)
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        found = self._latents(shards, x, new.positions)
+        found = found._replace(kv=new.written(cached["latents"], found.kv))
+        out = found.attend_to_all(shards, new.visible(found.kv.shape[1]), *plan)
+        return project(self.o_proj, lax.collapse(out, 2)), AttentionAux(), {"latents": found.kv}

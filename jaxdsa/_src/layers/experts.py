@@ -144,7 +144,7 @@ def _on_one_rank(
         total = weights.sum(axis=-1, keepdims=True)
         weights /= jnp.where(real, total, 1) + 1e-20
     tokens = Routed(*map(fold_batch, (x, routes, weights * config.routed_scaling_factor)))
-    y = _apply(own, tokens, config, axis, tokens_differ, backend).reshape(x.shape)
+    y = _apply(own, tokens, config, axis, tokens_differ, backend, x.shape[1] == 1).reshape(x.shape)
     opening = None if shared_gate is None else jax.nn.sigmoid(project(shared_gate, x))
     return (
         y,
@@ -170,6 +170,7 @@ def _apply(
     axis: str | None,
     tokens_differ: bool,
     backend: ExpertsBackend,
+    is_step: bool,
 ) -> jax.Array:
     gate, up, down = (
         merged_kernel(name, getattr(own, name)).astype(tokens.x.dtype)
@@ -178,7 +179,9 @@ def _apply(
     experts = Experts(
         0 if axis is None else lax.axis_index(axis) * len(down),
         config.num_experts,
-        jnp.concatenate([gate, up], axis=-1),
+        [gate, up]
+        if is_step
+        else [jnp.concatenate([gate, up], axis=-1)],  # Joining reads them all.
         down,
         functools.partial(swiglu, limit=config.expert.swiglu_limit),
         backend,

@@ -8,8 +8,15 @@ from jax import lax
 
 from jaxdsa._src.layers.base import Layer, Parts
 from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
+from jaxdsa._src.ops.attention.core import AttentionOptions, attend
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_to_ranges
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate_last
+from jaxdsa._src.sequence.selection import Ranges, Selection
+
+_WORTH_EXPANDING = (
+    128  # Queries. To expand a cached row costs about as much as so many absorbed ones.
+)
 
 
 class Latents(NamedTuple):
@@ -31,6 +38,26 @@ class Latents(NamedTuple):
     def absorbed_query(self) -> jax.Array:
         """A query for the rows of `kv` themselves."""
         return project_groups(self.query, self.key_map.transpose(2, 1, 0))
+
+    def attend_to(
+        self, shards: Shards, selection: Selection, options: AttentionOptions
+    ) -> jax.Array:
+        out, _ = attend(shards, self.absorbed_query, self.kv, selection, options=options)
+        return project_groups(out, self.value_map)
+
+    def attend_to_all(
+        self,
+        shards: Shards,
+        visible: Ranges,
+        absorbed: AttentionOptions,
+        dense: DenseOptions | None,
+    ) -> jax.Array:
+        """Where `kv` is a cache."""
+        if dense is not None and self.query.shape[1] >= _WORTH_EXPANDING:
+            key, value = self.expand(self.kv)
+            return attend_to_ranges(self.query, key, value, visible, dense)
+        everything = Selection(ranges=(visible,), longest_ranges=(self.kv.shape[1],))
+        return self.attend_to(shards, everything, absorbed)
 
 
 def _expand(key_map: jax.Array, value_map: jax.Array, kv: jax.Array) -> tuple[jax.Array, ...]:
@@ -60,6 +87,11 @@ class LatentLayer(Layer):
         self.kv_a_layernorm = parts.rms_norm(latent)
         self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value))
         self.o_proj = parts.linear("o_proj", heads * value, hidden)
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        """Of a row of `kv`, and of its latent."""
+        return self.config.kv_lora_rank + self.config.qk_rope_head_dim, self.config.kv_lora_rank
 
     @property
     def _head_widths(self) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from flax import linen, nnx, traverse_util
 from jaxdsa._src.layers import compressed_attention, delta, dense_attention, sparse_attention
 from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.layers.base import AttentionAux, parameters_by_name
+from jaxdsa._src.layers.cache import Cache
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 
@@ -29,16 +30,31 @@ class _Layer(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array, **per_token: Any) -> tuple[jax.Array, AttentionAux]:
         """As the NNX layer is called."""
+        return self._with_params()(x, **per_token)
+
+    @linen.nowrap
+    def init_cache(self, batch: int, capacity: int, *, dtype: Any = None) -> Cache:
+        """As the NNX layer's. It needs no `apply`."""
+        return nnx.eval_shape(lambda: self._new(0)).init_cache(batch, capacity, dtype=dtype)
+
+    def extend(
+        self, x: jax.Array, cache: Cache, lengths: Any = None, **per_token: Any
+    ) -> tuple[jax.Array, AttentionAux, Cache]:
+        """As the NNX layer's."""
+        return self._with_params().extend(x, cache, lengths, **per_token)
+
+    @linen.nowrap
+    def _new(self, key: Any) -> Any:
         names = {field.name for field in dataclasses.fields(self)} - {"parent", "name"}
-        options = {name: getattr(self, name) for name in names}
+        return self._NNX(**{name: getattr(self, name) for name in names}, rngs=nnx.Rngs(key))
 
-        def new(key: Any) -> Any:
-            return self._NNX(**options, rngs=nnx.Rngs(key))
-
+    def _with_params(self) -> Any:
         if self.is_mutable_collection("params") and not self.variables.get("params"):
-            for name, value in nnx.to_pure_dict(nnx.state(new(self.make_rng("params")))).items():
+            for name, value in nnx.to_pure_dict(
+                nnx.state(self._new(self.make_rng("params")))
+            ).items():
                 self.put_variable("params", name, value)
-        layer = nnx.eval_shape(lambda: new(0))
+        layer = nnx.eval_shape(lambda: self._new(0))
         params = linen.unbox(self.variables.get("params", {}))
         stored, ours = traverse_util.flatten_dict(params, sep="/"), parameters_by_name(layer, "/")
         if odd := min(stored.keys() ^ ours.keys(), default=None):
@@ -47,7 +63,7 @@ class _Layer(linen.Module):
         for name, variable in ours.items():
             self._check_shape(name, stored[name].shape, variable.get_value().shape)
             variable.set_value(stored[name])
-        return layer(x, **per_token)
+        return layer
 
     def _check_shape(self, name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         # Inside a `shard_map`, these are shares of the heads, which the layer itself checks.

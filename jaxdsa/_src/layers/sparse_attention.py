@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.cache import Appending, Slot
 from jaxdsa._src.layers.indexer import LightningIndexer
 from jaxdsa._src.layers.latent import LatentLayer
 from jaxdsa._src.layers.projections import project, project_groups
@@ -71,10 +72,6 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         self.indexer = LightningIndexer(config, parts) if config.has_indexer else None
         parts.check_metadata_was_used()
 
-    @property
-    def _widths(self) -> tuple[int, int]:
-        return self.config.kv_lora_rank + self.config.qk_rope_head_dim, self.config.kv_lora_rank
-
     def _check_indices(self, *, given: bool) -> None:
         if not given and self.indexer is None and self.stage in ("sparse", "frozen"):
             raise ValueError(
@@ -109,3 +106,28 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         if indexer is None:
             return y, AttentionAux()
         return y, plan.aux(shards, indexer, teacher, absorbed, indices, attended)
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        slots = {"latents": Slot.of_rows(capacity, self._widths[0])}
+        if self.indexer is not None:
+            slots["index_keys"] = Slot.of_rows(capacity, self.config.index_head_dim)
+        return slots
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        found, indexer = self._latents(shards, x, new.positions), None
+        cached = cached | {"latents": new.written(cached["latents"], found.kv)}
+        found, rows = found._replace(kv=cached["latents"]), cached["latents"].shape[1]
+        if self.indexer is not None:
+            indexer = self.indexer(x, found.query_latent, found.angles)
+            cached["index_keys"] = new.written(cached["index_keys"], indexer.key)
+            indexer = indexer._replace(key=cached["index_keys"])
+        visible = Selection(ranges=(new.visible(rows),), longest_ranges=(rows,))
+        indices, attended = plan.choose_keys(shards, indexer, visible, indices)
+        if attended.indices is None:
+            out = found.attend_to_all(shards, visible.ranges[0], plan.attention, plan.dense)
+        else:
+            out = found.attend_to(shards, attended, plan.attention)
+        aux = AttentionAux(indices if self._uses_indexer else None)
+        return project(self.o_proj, lax.collapse(out, 2)), aux, cached

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.layers.base import AttentionAux, Parts
+from jaxdsa._src.layers.cache import Cache
 from jaxdsa._src.layers.experts import MixtureOfExperts, RouterAux
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.layers.mlp import Mlp
@@ -34,6 +35,11 @@ class Choices(NamedTuple):
 
     indices: Any = None
     routes: Any = None
+
+    @property
+    def selection(self) -> dict[str, Any]:
+        """As arguments for a layer, which may take none."""
+        return {} if self.indices is None else {"indices": self.indices}
 
 
 def new_norm(model: ModelConfig, parts: Parts) -> Any:
@@ -84,19 +90,34 @@ class Block(nnx.Module):
         self, x: jax.Array, packing: Packing, given: Choices
     ) -> tuple[jax.Array, tuple[AttentionAux, RouterAux]]:
         read, write = _residual(self.attn_hc, x)
-        replayed = {} if given.indices is None else {"indices": given.indices}
-        y, selected = self.self_attn(self.input_layernorm(read), **packing._asdict(), **replayed)
-        read, write = _residual(self.ffn_hc, write(y))
-        arguments = (
-            self.post_attention_layernorm(read),
-            packing.segment_ids,
-            packing.document_offsets,
+        y, selected = self.self_attn(
+            self.input_layernorm(read), **packing._asdict(), **given.selection
         )
+        x, routed = self._through_mlp(
+            write(y), packing.segment_ids, packing.document_offsets, given
+        )
+        return x, (selected, routed)
+
+    def extend(
+        self, x: jax.Array, cache: Cache, lengths: jax.Array, real: jax.Array, given: Choices
+    ) -> tuple[jax.Array, Choices, Cache]:
+        read, write = _residual(self.attn_hc, x)
+        y, selected, cache = self.self_attn.extend(
+            self.input_layernorm(read), cache, lengths, **given.selection
+        )
+        x, routed = self._through_mlp(write(y), real, None, given)
+        return x, Choices(selected.indices, routed.routes), cache
+
+    def _through_mlp(
+        self, x: jax.Array, segment_ids: jax.Array, offsets: Any, given: Choices
+    ) -> tuple[jax.Array, RouterAux]:
+        read, write = _residual(self.ffn_hc, x)
+        arguments = self.post_attention_layernorm(read), segment_ids, offsets
         if isinstance(self.mlp, MixtureOfExperts):
             y, routed = self.mlp(*arguments, given.routes)
         else:
             y, routed = self.mlp(*arguments), RouterAux()
-        return write(y), (selected, routed)
+        return write(y), routed
 
 
 def _residual(connection: Any, x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:

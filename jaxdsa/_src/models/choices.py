@@ -1,6 +1,6 @@
 """Selections and routes, between one array for the model and one for each layer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxdsa._src.base.checks import Shapes, as_indices
+from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.mlp_config import ExpertsConfig
 from jaxdsa._src.models.blocks import Choices
 from jaxdsa._src.models.config import ModelConfig
@@ -55,6 +56,8 @@ def choices_by_layer(
         if array is None:
             return {}
         Shapes().check(name, array, "layers B T K", "integer")
+        if len(array) == len(own := [n for n in layers if n < len(config.blocks)]):
+            layers = own  # Blocks for further tokens then choose for themselves.
         if array.shape[:3] != (wanted := (len(layers), *tokens.shape)):
             raise ValueError(
                 f"{name} must have shape [layers, B, T, K] that begins {wanted}; got {array.shape}."
@@ -69,6 +72,24 @@ def choices_by_layer(
         hashed = (n for n, block in numbered if block.routes_by_token)
         routes = dict(zip(hashed, jnp.unstack(by_token, axis=2), strict=True))
     return [Choices(indices.get(n), routes.get(n)) for n, _ in numbered]
+
+
+def replayed(config: ModelConfig, recorded: Any, to_rows: Callable[..., jax.Array]) -> Choices:
+    """From `Completion.choices`, packed: [B, T, layers, K], with indices counted by document."""
+    if not isinstance(recorded, Mapping) or not recorded.keys() <= set(Choices._fields):
+        raise ValueError("replay must be the choices of completions, packed as their tokens are.")
+    for name, array in recorded.items():
+        Shapes().check(f"replay[{name!r}]", array, "B T layers K", "integer")
+    indices, routes = Choices(**{name: jnp.moveaxis(x, 2, 0) for name, x in recorded.items()})
+    layers = [block.attention for block in config.blocks if block.selects]
+    if indices is not None and len(indices) == len(layers):  # Else the caller's check says so.
+        ratios = (
+            ratio_of(x) if isinstance(x, CompressedSparseAttentionConfig) else 1 for x in layers
+        )
+        indices = jnp.stack(
+            [to_rows(x, compress_ratio=n) for x, n in zip(indices, ratios, strict=True)]
+        )
+    return Choices(indices, routes)
 
 
 def in_layer_order(runs: Iterable[Iterable[Any]]) -> jax.Array | None:

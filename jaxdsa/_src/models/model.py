@@ -1,7 +1,8 @@
 """The one language model, which every family configures."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,15 +13,18 @@ from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.checks import Shapes, as_indices, check_choice, check_values
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.base import Parts
+from jaxdsa._src.layers.cache import Cache
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
-from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables
+from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables, replayed
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
+from jaxdsa._src.models.decoder import Decoder
 from jaxdsa._src.models.mtp import FurtherDepth
 from jaxdsa._src.models.sharding import Placement
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.log_probs import target_log_probs
+from jaxdsa._src.ops.positions import positions_to_rows
 from jaxdsa._src.ops.roll import mtp_roll
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
@@ -109,6 +113,7 @@ class LanguageModel(nnx.Module):
         positions: jax.Array | None = None,
         indices: jax.Array | None = None,
         routes: jax.Array | None = None,
+        replay: Mapping[str, jax.Array] | None = None,
         document_offsets: jax.Array | None = None,
     ) -> tuple[jax.Array, ModelAux]:
         """Returns float32 logits [B, T, vocabulary], which are 0 on padding, and a `ModelAux`.
@@ -119,11 +124,12 @@ class LanguageModel(nnx.Module):
           positions: [B, T], for the rotation alone. By default they restart with each document.
           indices: As in `ModelAux`, in place of the layers' own selections.
           routes: As in `ModelAux`, in place of the routers' own choices.
+          replay: In place of both: the `choices` from `generate`, packed as the tokens are.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
-        given = Choices(indices, routes)
+        given = self._given(Choices(indices, routes), replay, segment_ids, document_offsets)
         x, _, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
-        return self._per_token(_logits, (x,), self._output_table, document_offsets), aux
+        return self._logits_of(x, document_offsets), aux
 
     def log_probs(
         self,
@@ -133,15 +139,57 @@ class LanguageModel(nnx.Module):
         positions: jax.Array | None = None,
         indices: jax.Array | None = None,
         routes: jax.Array | None = None,
+        replay: Mapping[str, jax.Array] | None = None,
         document_offsets: jax.Array | None = None,
     ) -> tuple[jax.Array, ModelAux]:
         """As a call, but gives float32 [B, T]: the log-probability of the document's next token.
 
         It is 0 at a document's last token and on padding. It never holds all logits.
         """
-        given = Choices(indices, routes)
+        given = self._given(Choices(indices, routes), replay, segment_ids, document_offsets)
         x, targets, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
         return self._per_token(_log_probs, (x, *targets), self._output_table, document_offsets), aux
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """An empty cache for `batch` rows of up to `capacity` tokens."""
+        return jax.eval_shape(Decoder.of, self).init_cache(batch, capacity)
+
+    def extend(
+        self, tokens: jax.Array, cache: Cache, lengths: Any = None
+    ) -> tuple[jax.Array, ModelAux, Cache]:
+        """Appends tokens [B, T], as a layer's `extend` does. Gives their logits, and the new cache.
+
+        The aux has only `indices` and `routes`. For many steps, `generate` is faster.
+        """
+        decoder = Decoder.of(self)
+        x, choices, cache = decoder.extend(tokens, cache, lengths)
+        aux = ModelAux(choices.indices, None, None, choices.routes, None, None, None)
+        return decoder.ends._logits_of(x, None), aux, cache
+
+    def _given(self, given: Choices, replay: Any, segment_ids: Any, offsets: Any) -> Choices:
+        if replay is None:
+            return given
+        if given.indices is not None or given.routes is not None:
+            raise ValueError("Pass replay, or indices and routes, but not both.")
+        options = {"segment_ids": segment_ids, "cp": self.options.cp, "document_offsets": offsets}
+        return replayed(self.config, replay, functools.partial(positions_to_rows, **options))
+
+    def _embedded(self, tokens: jax.Array, segment_ids: jax.Array, offsets: Any) -> Any:
+        """The states, the tokens' positions, and the routes that their ids fix."""
+        tables = self.embed_tokens.embedding[...], self.route_tables and self.route_tables.array
+        return self._per_token(
+            _embed, (tokens, segment_ids), tables, offsets, dtype=self.options.dtype
+        )
+
+    def _normalised(self, owner: Any, x: jax.Array, segment_ids: jax.Array) -> jax.Array:
+        x = x if owner.hc_head is None else owner.hc_head.read(x)[0]
+        x = (owner.norm or self.norm)(x)
+        if self.config.head_bias:
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        return jnp.where(segment_ids[..., None] != 0, x, 0)
+
+    def _logits_of(self, x: jax.Array, offsets: Any) -> jax.Array:
+        return self._per_token(_logits, (x,), self._output_table, offsets)
 
     @property
     def _output_table(self) -> jax.Array:
@@ -181,12 +229,8 @@ class LanguageModel(nnx.Module):
         check_choice("remat", self.remat, (True, False, "all"))
         auxes: list[Any] = []
         tokens, segment_ids = self._checked(tokens, segment_ids)
-        tables = self.embed_tokens.embedding[...], self.route_tables and self.route_tables.array
-
-        def embed(tokens: jax.Array) -> Any:
-            return self._per_token(
-                _embed, (tokens, segment_ids), tables, offsets, dtype=options.dtype
-            )
+        embed = functools.partial(self._embedded, segment_ids=segment_ids, offsets=offsets)
+        normalised = functools.partial(self._normalised, segment_ids=segment_ids)
 
         def run(stack: Stack, x: jax.Array, latest: Any) -> Any:
             layers = map(stack.run.layers, range(len(stack.run.period)))
@@ -196,13 +240,6 @@ class LanguageModel(nnx.Module):
             )
             auxes.append([(*selected, *routed) for selected, routed in found])
             return carry
-
-        def normalised(owner: Any, x: jax.Array) -> jax.Array:
-            x = x if owner.hc_head is None else owner.hc_head.read(x)[0]
-            x = (owner.norm or self.norm)(x)
-            if config.head_bias:
-                x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-            return jnp.where(segment_ids[..., None] != 0, x, 0)
 
         def roll(targets: Any) -> Any:
             return mtp_roll(

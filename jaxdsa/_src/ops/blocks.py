@@ -24,7 +24,11 @@ def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def scan_queries(
-    body: Callable[[State, Any], tuple[State, Any]], state: State, inputs: Any, query_bytes: int
+    body: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    inputs: Any,
+    query_bytes: int,
+    most: int = 256,
 ) -> tuple[State, Any]:
     """`lax.scan` over blocks of the leaves' first axis, sized by the bytes that a query needs.
 
@@ -32,7 +36,7 @@ def scan_queries(
     """
     count = len(jax.tree.leaves(inputs)[0])
     # Even a short input takes several blocks, and so never has all its gathered keys at once.
-    largest = max(1, min(_BLOCK_BYTES // query_bytes, -(-count // 8), 256))
+    largest = max(1, min(_BLOCK_BYTES // query_bytes, -(-count // 8), most))
     blocks = -(-count // (1 << largest.bit_length() - 1))
     size = -(-count // blocks)
 

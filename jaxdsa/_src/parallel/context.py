@@ -61,9 +61,22 @@ class ContextParallel:
             raise ValueError(f"expert_axis must name one mesh axis, got {self.expert_axis!r}.")
 
 
+class _WholeRows(ContextParallel):
+    """Its context axis splits nothing."""
+
+
+def whole_rows(cp: ContextParallel | None) -> ContextParallel | None:
+    """For decoding, where a row has too few new tokens to split."""
+    return _WholeRows(**dataclasses.asdict(cp)) if isinstance(cp, ContextParallel) else cp
+
+
 def token_axes(cp: ContextParallel) -> tuple[str, ...]:
     """The axes along which devices hold different tokens."""
-    return *_as_tuple(cp.batch_axis), cp.axis_name
+    return *_as_tuple(cp.batch_axis), *_as_tuple(_context_axis(cp))
+
+
+def _context_axis(cp: ContextParallel) -> str | None:
+    return None if isinstance(cp, _WholeRows) else cp.axis_name
 
 
 def run_sharded(
@@ -95,7 +108,7 @@ def run_sharded(
             "jax.set_mesh with a mesh that has the axis, or inside a jax.shard_map over it."
         )
 
-    if cp is None:
+    if cp is None or not axes["T"]:
         layout = Layout("contiguous", 1, tokens)
     elif unbound["T"]:
         layout = make_layout(cp.layout, mesh.shape[cp.axis_name], tokens, document_offsets)
@@ -128,7 +141,7 @@ def run_sharded(
 
     patterns = jax.tree.broadcast(patterns, arguments)
     in_specs = tuple(map(spec, jax.tree.leaves(patterns)))
-    out_specs = jax.tree.map(spec, out_patterns)
+    out_specs = tuple(map(spec, jax.tree.leaves(out_patterns))), jax.tree.structure(out_patterns)
     return _run_mapped(call, in_specs, out_specs, *jax.tree.map(placed, patterns, arguments))
 
 
@@ -144,7 +157,7 @@ def _run_mapped(call: Any, in_specs: tuple[jax.P, ...], out_specs: Any, *argumen
     return jax.shard_map(
         functools.partial(_run_locally, call),
         in_specs=jax.tree.unflatten(jax.tree.structure(arguments), in_specs),
-        out_specs=out_specs,
+        out_specs=jax.tree.unflatten(out_specs[1], out_specs[0]),
         # All of them: a partly manual all-gather of bfloat16 has no working gradient.
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
     )(*arguments)
@@ -192,7 +205,7 @@ def _mesh_axes(
     cp: ContextParallel | None, arguments: tuple[Any, ...], patterns: tuple[Any, ...]
 ) -> dict[str, tuple[str, ...]]:
     """The axes that `cp` names. An unnamed batch or head axis is read from Explicit shardings."""
-    named = (cp.batch_axis, cp.axis_name, cp.head_axis, cp.expert_axis) if cp else (None,) * 4
+    named = (cp.batch_axis, _context_axis(cp), cp.head_axis, cp.expert_axis) if cp else (None,) * 4
     axes = dict(zip("BTHE", map(_as_tuple, named), strict=True))
     leaf_patterns = jax.tree.leaves(jax.tree.broadcast(patterns, arguments))
     for pattern, leaf in zip(leaf_patterns, jax.tree.leaves(arguments), strict=True):

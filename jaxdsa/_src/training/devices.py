@@ -11,9 +11,29 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdsa._src.base.device import target_device
 from jaxdsa._src.parallel.context import ContextParallel
 
 DATA_AXIS, FSDP_AXIS, EXPERT_AXIS, CONTEXT_AXIS = "data", "fsdp", "expert", "context"
+
+ONE_RANK = ContextParallel(CONTEXT_AXIS)  # On Auto axes, the kernels need a `cp`.
+
+
+def default_dtype() -> str:
+    return "bfloat16" if target_device().has_bfloat16 else "float32"
+
+
+def weights_mesh(count: int | None) -> jax.sharding.Mesh:
+    """Of so many of this machine's devices, or all, for a model that does not train."""
+    _simulate_on_a_cpu(count or 1)
+    if len(devices := jax.devices()[:count]) < (count or 1):
+        raise ValueError(f"--fsdp {count} takes more than the {len(devices)} devices here.")
+    return jax.sharding.Mesh(np.reshape(devices, (-1, 1)), (FSDP_AXIS, CONTEXT_AXIS))
+
+
+def _simulate_on_a_cpu(devices: int) -> None:
+    if devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
+        jax.config.update("jax_num_cpu_devices", devices)
 
 
 def start_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
@@ -30,9 +50,7 @@ def start_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
     optional = {FSDP_AXIS: options.fsdp, EXPERT_AXIS: options.ep}
     sizes = {axis: size for axis, size in optional.items() if size > 1} | {CONTEXT_AXIS: options.cp}
     group = math.prod(sizes.values())
-    cpu_devices = -(-group * (options.dp or 1) // processes)
-    if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
-        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    _simulate_on_a_cpu(-(-group * (options.dp or 1) // processes))
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU unused.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     if processes > 1:

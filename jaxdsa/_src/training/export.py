@@ -12,7 +12,7 @@ from jaxdsa._src.checkpoints import writing
 from jaxdsa._src.checkpoints.model_saving import save_model
 from jaxdsa._src.models.model import LanguageModel, ModelOptions
 from jaxdsa._src.training.blueprint import Blueprint, model_config
-from jaxdsa._src.training.devices import FSDP_AXIS
+from jaxdsa._src.training.devices import FSDP_AXIS, ONE_RANK, weights_mesh
 from jaxdsa._src.training.folder import read_folder
 from jaxdsa._src.training.origin import open_source
 from jaxdsa._src.training.settings import Progress
@@ -20,7 +20,7 @@ from jaxdsa._src.training.settings import Progress
 
 def run_export(options: argparse.Namespace) -> None:
     writing.check_destination(options.folder, is_new=True, advice="Export to a new folder.")
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), (FSDP_AXIS,))):
+    with jax.set_mesh(weights_mesh(None)):
         model, progress = model_of_run(options.run, options.source, "float32", needs_source=True)
         # In the source's types, most of a short run's updates would be rounded away.
         is_wide = progress.settings.param_dtype == "float32"
@@ -45,9 +45,9 @@ def model_of_run(
         options = ModelOptions(
             dtype=jnp.dtype(dtype),
             param_dtype=jnp.dtype(settings.param_dtype),
-            cp=None,
+            cp=ONE_RANK,
             implementation=None,
-            fsdp_axes=jax.sharding.get_mesh().axis_names,
+            fsdp_axes=(FSDP_AXIS,),
         )
         whole = Blueprint(settings, origin, config, options, remat=False)
         own = dataclasses.replace(settings, mtp_depth=config.mtp_depth)
@@ -56,4 +56,5 @@ def model_of_run(
         arrays = folder.restore(progress.step, wanted, whole.config)["parameters"]
     # Random weights that never learnt were drawn among all the depths.
     arrays |= whole.first_arrays([name for name in kept.shapes if name not in arrays])
-    return kept.model(arrays), progress
+    is_dense = progress.step <= settings.dense_steps + settings.warmup_steps
+    return kept.model(arrays, "dense" if is_dense else "frozen"), progress

@@ -29,8 +29,8 @@ def planned_bytes(program: jax.stages.Compiled) -> int:
     return plan.argument_size_in_bytes + fresh + plan.temp_size_in_bytes
 
 
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.{1 if size > 1e9 else 3}f} GB"
+def in_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def check_weights_fit(held: int, room: int, settings: Settings) -> None:
@@ -54,6 +54,6 @@ def check_step_fits(
 
 def _refusal(subject: str, size: int, room: int, changes: list[str]) -> str:
     return (
-        f"{subject} {gigabytes(size)} on each device, which has {gigabytes(room)}. "
+        f"{subject} {in_words(size)} on each device, which has {in_words(room)}. "
         f"Try {', or '.join(changes)}."
     )

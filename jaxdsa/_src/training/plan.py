@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from jaxdsa._src.base.device import target_device
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.models.model import ModelOptions
@@ -19,7 +18,7 @@ from jaxdsa._src.training.batches import Feeder
 from jaxdsa._src.training.blueprint import Blueprint, model_config
 from jaxdsa._src.training.data.choice import Rows, byte_rows, token_rows
 from jaxdsa._src.training.data.packed import RowShape
-from jaxdsa._src.training.devices import context_parallel, typed, weight_axes
+from jaxdsa._src.training.devices import context_parallel, default_dtype, typed, weight_axes
 from jaxdsa._src.training.loop import StageTrainer
 from jaxdsa._src.training.optimizer import state_shapes
 from jaxdsa._src.training.origin import check_installed, open_source
@@ -36,7 +35,7 @@ class Plan:
         self, options: argparse.Namespace, mesh: jax.sharding.Mesh, saved: Progress | None
     ) -> None:
         self.options, self.mesh, self.saved = options, mesh, saved
-        dtype = options.dtype or ("bfloat16" if target_device().has_bfloat16 else "float32")
+        dtype = options.dtype or default_dtype()
         self.setup = (
             f"{typed(mesh.shape)} --layout {options.layout} --exchange {options.exchange} "
             f"--dtype {dtype}"
@@ -159,7 +158,7 @@ class Plan:
         if programs:
             planned, room = max(map(memory.planned_bytes, programs)), memory.capacity(self.mesh)
             memory.check_step_fits(planned, room, rows_each, self.options, self._remat)
-            say(f"memory: {memory.gigabytes(planned)} of each device's {memory.gigabytes(room)}")
+            say(f"memory: {memory.in_words(planned)} of each device's {memory.in_words(room)}")
         return trainers
 
 

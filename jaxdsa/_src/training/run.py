@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.training import memory
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.blueprint import Arrays
 from jaxdsa._src.training.data.byte_rows import ByteRows
@@ -21,6 +22,7 @@ from jaxdsa._src.training.origin import check_installed
 from jaxdsa._src.training.plan import Plan, say
 from jaxdsa._src.training.settings import Progress
 from jaxdsa._src.training.signals import StopAfter, Stopped, deferred_signals
+from jaxdsa._src.training.speech import sample
 
 if TYPE_CHECKING:
     from jaxdsa._src.training.folder import RunFolder
@@ -46,6 +48,8 @@ def run_training(options: argparse.Namespace) -> None:
             with deferred_signals() as stop_after:
                 run.train(stop_after)
             run.report_held_out()
+            if options.sample_tokens:
+                run.report_sample(options.sample_tokens)
 
 
 class _Run:
@@ -89,6 +93,14 @@ class _Run:
             unit = "byte"
         bits = means["loss"] / math.log(2)
         say(f"held-out loss: {means['loss']:.4f} nats ({bits:.3f} bits) per {unit}")
+
+    def report_sample(self, count: int) -> None:
+        plan = self.plan
+        if 2.5 * memory.held_bytes(plan.blueprint.shapes) > memory.capacity(plan.mesh):
+            say("sample: none, since a second copy of the weights may not fit")
+            return
+        model, row = plan.blueprint.model(self.arrays), next(plan.rows.held_out(1))()
+        say(sample(model, row, count, plan.options.trust_remote_code))
 
     def _train_stage(self, stage: Stage, steps: range, stop_after: StopAfter) -> None:
         plan, folder, trainer = self.plan, self.folder, self.plan.trainers[stage]

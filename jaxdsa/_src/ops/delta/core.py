@@ -13,6 +13,7 @@ from jaxdsa._src.contracts.delta import DeltaBackend, DeltaInputs, DeltaOptions
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.delta import xla
 from jaxdsa._src.ops.delta.chain import Chain
+from jaxdsa._src.ops.delta.step import single_step
 from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.parallel.relayout import in_whole_pieces
 from jaxdsa._src.parallel.shards import Shards
@@ -44,6 +45,7 @@ def recur(
     backend: DeltaBackend[Any],
     options: DeltaOptions,
     returns_state: bool = False,
+    is_step: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     """`tokens` are query, key, value, gate and beta; `gate_parameters` are a_log and dt_bias."""
     shards, there, back = in_whole_pieces(shards)
@@ -61,7 +63,10 @@ def recur(
     )
     inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
     arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
-    out, final = _recur(chain, backend, options, *arrays)
+    if is_step:
+        out, final = single_step(*arrays[:2], options)
+    else:
+        out, final = _recur(chain, backend, options, *arrays)
     return back(shards.join_pieces(out)), chain.last(final) if returns_state else None
 
 

@@ -126,7 +126,7 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
             x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
         )
     query, key = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (options.scale * query, key))
-    log_decay = jnp.where(real, _log_decay(gate, block, options.lower_bound), 0)
+    log_decay = jnp.where(real, log_decay_of(gate, block, options.lower_bound), 0)
     dead = (block.roles == RESTARTS) | (log_decay < LOWEST_LOG_DECAY)
     log_decay = jnp.where(dead, LOWEST_LOG_DECAY, log_decay)
 
@@ -167,7 +167,7 @@ def _between(outer: jax.Array, inner: jax.Array) -> jax.Array:
     return _exact("...ij,...jk->...ik", _exact("...ij,...jk->...ik", outer, inner), outer)
 
 
-def _log_decay(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -> jax.Array:
+def log_decay_of(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -> jax.Array:
     if block.a_log is None:
         return gate
     rate = jnp.exp(block.a_log)[:, :, None, None]

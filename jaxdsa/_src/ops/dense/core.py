@@ -19,7 +19,7 @@ from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.fetch import where_tokens
 from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.selection import Selection
+from jaxdsa._src.sequence.selection import Ranges, Selection
 
 _HOPS_PER_PASS = 2  # The ring's float32 sums are as large as the queries.
 _NO_GRADIENT: Any = None
@@ -100,6 +100,16 @@ def attend_densely(
     inputs = varying_like(_Inputs(query, Keys(rows, visible), expand, sinks), rank)
     with jax.named_scope("causal_attention"):
         return _attend(options, clear_padding, shards, inputs)
+
+
+@jax.named_scope("causal_attention")
+def attend_to_ranges(
+    query: jax.Array, key: jax.Array, value: jax.Array, ranges: Ranges, options: DenseOptions
+) -> jax.Array:
+    """For keys that this rank has, such as a cache's. It has no gradient."""
+    sinks = jnp.full((len(query), query.shape[2]), -jnp.inf, wide_type(query.dtype))
+    inputs = varying_like((query, key, value, ranges, sinks))
+    return options.backend.forward(*inputs, scale=options.scale)[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -28,27 +28,35 @@ def forward(
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
+    def over_tile(first: jax.Array, query: jax.Array, key: Any, value: Any, ranges: Any) -> Partial:
+        keys, values = _tiles(first, key, value)
+        logits = _masked_logits(query, keys, ranges, scale)
+        top = logits.max(axis=-1, keepdims=True)
+        weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
+        total = weights.sum(axis=-1, keepdims=True)
+        out = product("nkgs,skd->nkgd", weights, values) / jnp.maximum(total, 1)
+        return Partial(out, (top + jnp.log(total))[..., 0])
+
+    def fold(part: Any, query: jax.Array, key: Any, value: Any, ranges: Any, sinks: Any) -> Any:
+        def visit(so_far: Partial, first: jax.Array, ranges: Ranges) -> Partial:
+            return so_far.merge(part(first, query, key, value, ranges))
+
+        nothing, keys = Partial.empty(query, value.shape[-1]), key.shape[-3]
+        whole = fold_tiles(visit, nothing, ranges, keys, min(_TILE, keys))
+        return whole.with_sinks(sinks).astype(query.dtype), whole.lse
+
     def row(query: jax.Array, key: jax.Array, value: jax.Array, ranges: Any, sinks: Any) -> Any:
         def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
-            query, ranges = inputs
-
-            def visit(so_far: Partial, first: jax.Array, ranges: Ranges) -> Partial:
-                keys, values = _tiles(first, key, value)
-                logits = _masked_logits(query, keys, ranges, scale)
-                top = logits.max(axis=-1, keepdims=True)
-                weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
-                total = weights.sum(axis=-1, keepdims=True)
-                out = product("nkgs,skd->nkgd", weights, values) / jnp.maximum(total, 1)
-                return so_far.merge(Partial(out, (top + jnp.log(total))[..., 0]))
-
-            nothing = Partial.empty(query, value.shape[-1])
-            whole = fold_tiles(visit, nothing, ranges, len(key), min(_TILE, len(key)))
-            return None, (whole.with_sinks(sinks).astype(query.dtype), whole.lse)
+            return None, fold(over_tile, inputs[0], key, value, inputs[1], sinks)
 
         return scan_queries(block, None, (query, ranges), _query_bytes(query))[1]
 
     grouped, sinks = _by_group(query, key), _by_group(sinks[:, None], key)
-    out, lse = _each_row(row, grouped, key, value, ranges, sinks)
+    if query.shape[1] == 1:  # A decoding step: to go row by row would copy the whole cache.
+        every_row = jax.vmap(over_tile, (None, 0, 0, 0, 0))
+        out, lse = fold(every_row, grouped, key, value, ranges, sinks)
+    else:
+        out, lse = _each_row(row, grouped, key, value, ranges, sinks)
     return lax.collapse(out, 2, 4), lax.collapse(lse, 2, 4)
 
 

@@ -40,7 +40,7 @@ class Experts(NamedTuple):
 
     first: Any
     total: int
-    gate_and_up: jax.Array  # [E, D, 2 F]
+    gate_and_up: list[jax.Array]  # One of [E, D, 2 F], or its halves.
     down: jax.Array  # [E, F, D]
     activation: Callable[[jax.Array, jax.Array], jax.Array]
     backend: ExpertsBackend
@@ -90,7 +90,8 @@ class Experts(NamedTuple):
         links = Links(each.token // routes.shape[1], each.rows.reshape(routes.shape))
         product = functools.partial(_product, self.backend, groups)
         gate_and_up, down = varying_like((self.gate_and_up, self.down), x)
-        hidden = product(dispatch(x, links), gate_and_up)
+        rows = dispatch(x, links)
+        hidden = jnp.concatenate([product(rows, kernels) for kernels in gate_and_up], axis=1)
 
         @jax.checkpoint  # Else its float32 steps would be kept.
         def activate(hidden: jax.Array, weights: jax.Array) -> jax.Array:

@@ -66,7 +66,10 @@ def select(
 
     (ranges,) = Selection(ranges=(slots,)).folded(key.shape[1]).ranges
     inputs = fold_batch(query), fold_batch(weights), ranges
-    _, found = scan_queries(block, None, inputs, 8 * width * query.shape[2])
+    # A block over several batch rows would score all keys that lie between its own.
+    _, found = scan_queries(
+        block, None, inputs, 8 * width * query.shape[2], min(query.shape[1], 256)
+    )
     scores, ids = (x.reshape(*query.shape[:2], topk) for x in found)
     if best is None:
         return scores, ids

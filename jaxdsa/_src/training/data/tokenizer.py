@@ -12,6 +12,7 @@ from jaxdsa._src.checkpoints.model_saving import VOCABULARY_FILES
 from jaxdsa._src.training.batches import FIRST, READ, TRAINED, coded
 from jaxdsa._src.training.data.chats import ChatTemplate, Spans
 from jaxdsa._src.training.data.examples import Completion, Example, Text, as_utf8
+from jaxdsa._src.training.origin import check_installed
 
 # A tokenizer takes hundreds of bytes for each token that it holds.
 PART_CHARACTERS = 2**18
@@ -28,6 +29,7 @@ class Part(NamedTuple):
 
 def load_tokenizer(checkpoint: Checkpoint, trusts_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would ask for PyTorch.
+    check_installed("A checkpoint's tokenizer", "tune", "transformers", "jinja2")
     import transformers
 
     # Without these, transformers makes an empty tokenizer.

@@ -1,0 +1,90 @@
+"""The programs that read the prompts and write the tokens, on the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.generation.sampling import Sampler
+from jaxdsa._src.layers.cache import Appending, Cache
+from jaxdsa._src.models.decoder import Decoder
+
+
+class Written(NamedTuple):
+    counts: jax.Array  # [B]
+    done: jax.Array  # [B]
+    tokens: jax.Array  # [B, N]
+    log_probs: jax.Array  # [B, N]
+
+
+class State(NamedTuple):
+    step: jax.Array
+    logits: jax.Array  # [B, vocabulary], of each row's next token.
+    cache: Cache
+    written: Written
+    choices: dict[str, jax.Array]  # [B, capacity, layers, K], if they are recorded.
+
+
+@jax.jit
+def prepared(model: Any) -> Decoder:
+    return Decoder.of(model).cast()
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def first_state(
+    decoder: Decoder, unused: jax.Array, capacity: int, room: int, records: bool
+) -> State:
+    """Rows that are `unused` only fill the batch up."""
+    batch, cache = len(unused), decoder.init_cache(len(unused), capacity)
+    choices = {}
+    if records:
+        found = jax.eval_shape(decoder.extend, jnp.zeros((batch, 1), jnp.int32), cache, None)[1]
+        for name, x in found._asdict().items():
+            if x is not None:
+                choices[name] = jnp.full((batch, capacity, x.shape[0], x.shape[3]), -1, jnp.int32)
+    tokens, log_probs = (jnp.zeros((batch, room), kind) for kind in (jnp.int32, jnp.float32))
+    written = Written(jnp.zeros(batch, jnp.int32), unused, tokens, log_probs)
+    logits = jnp.zeros((batch, decoder.ends.config.vocab_size), jnp.float32)
+    return State(jnp.int32(0), logits, cache, written, choices)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array) -> State:
+    """Only each row's last token gets logits."""
+    states, found, cache = decoder.extend(tokens, state.cache, lengths)
+    last = jnp.take_along_axis(states, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+    logits = decoder.ends._logits_of(last, None)[:, 0].astype(jnp.float32)
+    new = Appending(
+        state.cache.lengths[:, None], jnp.arange(tokens.shape[1])[None] < lengths[:, None]
+    )
+    choices = {
+        name: new.written(so_far, jnp.moveaxis(getattr(found, name), 0, 2))
+        for name, so_far in state.choices.items()
+    }
+    logits = jnp.where(lengths[:, None] > 0, logits, state.logits)
+    return state._replace(logits=logits, cache=cache, choices=choices)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, until: Any) -> State:
+    """Up to step `until`. The last token is read too, so that it has choices like any other."""
+
+    def goes_on(state: State) -> jax.Array:
+        return (state.step < until) & ~state.written.done.all()
+
+    def one_token(state: State) -> State:
+        (counts, done, tokens, log_probs), step = state.written, state.step
+        token = sampler(state.logits, step)[:, None]
+        log_prob = jnp.take_along_axis(jax.nn.log_softmax(state.logits), token, axis=1)
+        active = (~done).astype(jnp.int32)
+        written = Written(
+            counts + active,
+            done | (token == stops[None]).any(axis=1),
+            lax.dynamic_update_slice_in_dim(tokens, token, step, 1),
+            lax.dynamic_update_slice_in_dim(log_probs, log_prob, step, 1),
+        )
+        return read(decoder, state._replace(step=step + 1, written=written), token, active)
+
+    return lax.while_loop(goes_on, one_token, state)

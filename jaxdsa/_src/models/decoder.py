@@ -1,0 +1,98 @@
+"""A model with its layers apart, for decoding.
+
+A scan would copy each layer's weights and cache out of their stacks at every token.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdsa._src.base.checks import Shapes
+from jaxdsa._src.layers.cache import Cache, checked_lengths
+from jaxdsa._src.layers.projections import merged_kernel
+from jaxdsa._src.models.blocks import Block, Choices
+from jaxdsa._src.models.choices import choices_by_layer
+from jaxdsa._src.parallel.context import whole_rows
+
+_USED_AS_MATRICES = "kv_b_proj", "o_a_proj", "lm_head"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    ends: Any  # The `LanguageModel` without its stacks.
+    blocks: list[Block]
+
+    @classmethod
+    def of(cls, model: Any) -> "Decoder":
+        ends, cp, blocks = jax.tree.map(lambda x: x, model), whole_rows(model.options.cp), {}
+        for stack in ends.stacks:
+            for place, stacked in enumerate(stack.blocks):
+                stacked.set_attributes(cp=cp, raise_if_not_found=False)
+                for number, layer in enumerate(stack.run.layers(place)):
+                    blocks[layer] = jax.tree.map(lambda x, number=number: x[number], stacked)
+        ends.stacks, ends.mtp = nnx.List(), nnx.List()
+        ends.options = dataclasses.replace(model.options, cp=cp)
+        ends.config = dataclasses.replace(model.config, further=())
+        return cls(ends, [blocks[layer] for layer in range(len(model.config.blocks))])
+
+    def cast(self) -> "Decoder":
+        """With each matrix in the form that its product takes, so that no step makes it again."""
+        decoder, dtype = jax.tree.map(lambda x: x, self), self.ends.options.dtype
+        for part in decoder.ends, *decoder.blocks:
+            for path, owner in list(nnx.iter_graph(part)):
+                if not isinstance(owner, nnx.Module):
+                    continue
+                for name, module in list(vars(owner).items()):
+                    is_matrix = name in _USED_AS_MATRICES or path[-1:] == ("experts",)
+                    if (
+                        is_matrix
+                        and isinstance(module, nnx.LoRA)
+                        and module.base_module is not None
+                    ):
+                        base: Any = module.base_module
+                        base.kernel.set_value(merged_kernel(name, module).astype(dtype))
+                        setattr(owner, name, base)
+            for path, module in nnx.iter_graph(part):
+                if isinstance(module, nnx.Linear) and "gate" not in path:  # Routers stay wide.
+                    module.kernel.set_value(module.kernel[...].astype(dtype))
+        table = decoder.ends.embed_tokens.embedding
+        table.set_value(table[...].astype(dtype))
+        return decoder
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        caches = [block.self_attn.init_cache(batch, capacity) for block in self.blocks]
+        return Cache(caches[0].lengths, [cache.arrays for cache in caches], caches[0].capacity)
+
+    def extend(self, tokens: Any, cache: Cache, lengths: Any) -> tuple[jax.Array, Choices, Cache]:
+        """The last states, and the layers' choices, stacked."""
+        ends, config = self.ends, self.ends.config
+        Shapes().check("tokens", tokens, "B T", "integer")
+        lengths = checked_lengths(lengths, cache, *tokens.shape)
+        if not isinstance(cache.arrays, list) or len(cache.arrays) != len(self.blocks):
+            raise ValueError("The cache is not this model's. Make one with its init_cache.")
+        real = (jnp.arange(tokens.shape[1])[None] < lengths[:, None]).astype(jnp.int32)
+        tokens, real = ends._checked(tokens, real)
+        x, _, by_token = ends._embedded(tokens, real, None)
+        if config.streams is not None:
+            x = jnp.stack([x] * config.streams.hc_mult, axis=2)
+        given = choices_by_layer(config, Choices(), by_token, tokens)
+        selections: list[jax.Array] = []
+        routes, arrays = [], []
+        for block, cached, own in zip(self.blocks, cache.arrays, given, strict=True):
+            own = own._replace(indices=selections[-1]) if block.borrows_indices else own
+            x, found, after = block.extend(
+                x, Cache(cache.lengths, cached, cache.capacity), lengths, real, own
+            )
+            selections += [found.indices] * (found.indices is not None)
+            routes += [found.routes] * (found.routes is not None)
+            arrays.append(after.arrays)
+        choices = Choices(*(jnp.stack(some) if some else None for some in (selections, routes)))
+        return (
+            ends._normalised(ends, x, real),
+            choices,
+            Cache(after.lengths, arrays, cache.capacity),
+        )

@@ -1,0 +1,32 @@
+"""One token of the delta rule, as the recurrence itself. A chunk would be all but empty."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.contracts.delta import NORM_EPSILON, DeltaInputs, DeltaOptions
+from jaxdsa._src.ops.delta.xla import log_decay_of
+from jaxdsa._src.sequence.documents import PADDING
+
+
+def single_step(
+    inputs: DeltaInputs, state: jax.Array, options: DeltaOptions
+) -> tuple[jax.Array, jax.Array]:
+    """As `DeltaBackend.forward` for T = 1. Padding leaves the state as it is."""
+    batch, _, heads, _ = inputs.value.shape
+    real = inputs.roles[..., None] != PADDING
+    query, key, value, gate, beta = (
+        jnp.where(real, x.reshape(batch, x.shape[2], -1), 0).astype(state.dtype) for x in inputs[:5]
+    )
+    if options.normalize:
+        query, key = (
+            x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
+        )
+    query, key = (jnp.repeat(x, heads // x.shape[1], axis=1) for x in (options.scale * query, key))
+    log_decay = log_decay_of(gate[None, :, :, None], inputs, options.lower_bound)[0, :, :, 0]
+    state = state * jnp.exp(jnp.where(real, log_decay, 0))[..., None]
+    # Both read the old state, so that they share one pass over it.
+    recalled, out = ((x[..., None] * state).sum(axis=2) for x in (key, query))
+    v_new = beta * (value - recalled)
+    out += (query * key).sum(axis=-1, keepdims=True) * v_new
+    return out[:, None].astype(inputs.value.dtype), state + key[..., None] * v_new[:, :, None]

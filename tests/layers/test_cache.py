@@ -1,0 +1,137 @@
+"""Tokens that are appended to a cache give what one pass over all of them gives."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxdsa import ContextParallel, linen
+from tests.layers.support import DENSE_CONFIGS, small_delta, small_dense, small_layer, small_v4
+from tests.support import assert_close, cpu_mesh, normal
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+LAYERS = {
+    "grouped": functools.partial(small_dense, "grouped"),
+    "window": functools.partial(small_dense, "grouped", changes={"sliding_window": 5}),
+    "latent": functools.partial(small_dense, "latent"),
+    "sparse": small_layer,
+    "dense_stage": functools.partial(small_layer, stage="dense"),
+    "v4_window": functools.partial(small_v4, "window"),
+    "v4_sparse": functools.partial(small_v4, "sparse"),
+    "v4_heavy": functools.partial(small_v4, "heavy"),
+    "gdn": functools.partial(small_delta, "gdn"),
+    "kda": functools.partial(small_delta, "kda"),
+}
+_QUICK = "grouped", "sparse", "v4_sparse", "gdn"
+PROMPTS, STEPS = np.array([1, 3, 4, 127, 128, 129]), 9
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+def extend(layer, x, cache, lengths, given):
+    return layer.extend(x, cache, lengths, **given)
+
+
+def in_pieces(layer, x, width, pieces, indices=None):
+    """The prompts in `pieces` of these lengths, then single steps. Padding holds NaN."""
+    cache, done = layer.init_cache(len(x), x.shape[1]), np.zeros(len(x), int)
+    ys, chosen = (
+        np.zeros(x.shape, np.float32),
+        None if indices is None else np.full_like(indices, -1),
+    )
+    calls = [(width, np.clip(PROMPTS - sum(pieces[:n]), 0, size)) for n, size in enumerate(pieces)]
+    for size, lengths in calls + [(1, np.arange(len(x)) != n) for n in range(STEPS)]:
+        real = np.arange(size) < lengths[:, None]
+        at = np.arange(len(x))[:, None], np.where(real, done[:, None] + np.arange(size), 0)
+        part = np.where(real[..., None], x[at], np.nan)
+        # In 16 bits, a near tie may go either way.
+        given = {} if indices is None or layer.dtype == jnp.float32 else {"indices": indices[at]}
+        y, aux, cache = extend(layer, part, cache, lengths.astype(np.int32), given)
+        assert not np.asarray(y)[~real].any()
+        at, done = (np.nonzero(real)[0], at[1][real]), done + lengths
+        ys[at] = np.asarray(y)[real]
+        if chosen is not None:
+            chosen[at] = np.asarray(aux.indices)[real]
+    np.testing.assert_array_equal(cache.lengths, done)
+    return ys, chosen
+
+
+def whole(layer, x):
+    ids = np.int32(np.arange(x.shape[1]) < PROMPTS[:, None] + STEPS - 1)
+    y, aux = jax.device_get(jax.jit(lambda layer: layer(x, segment_ids=ids))(layer))
+    return y.astype(np.float32), aux.indices
+
+
+@pytest.mark.parametrize("kind", [x if x in _QUICK else slow(x) for x in LAYERS])
+def test_steps_equal_the_whole(precise_path, kind):
+    layer = LAYERS[kind](dtype=precise_path.dtype, implementation=precise_path.implementation)
+    x = normal(0, len(PROMPTS), 137, 20)
+    want, indices = whole(layer, x)
+    for pieces in [129], [2, 61, 66]:
+        got, chosen = in_pieces(layer, x, 129, pieces, indices)
+        assert_close(got, want, precise_path.tolerance)
+        np.testing.assert_array_equal(chosen, indices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "explicit"), [("grouped", True), ("v4_sparse", False), ("gdn", True)]
+)
+def test_rows_and_heads_are_split(kind, explicit):
+    x = normal(0, len(PROMPTS), 137, 20)
+    want, _ = whole(LAYERS[kind](), x)
+    layer = LAYERS[kind](cp=ContextParallel("cp", batch_axis="data", head_axis="heads"))
+    layer = jax.tree.map(np.asarray, layer)
+    with jax.set_mesh(cpu_mesh(explicit, data=2, cp=2, heads=2)):
+        got, _ = in_pieces(layer, x, 129, [129])
+        for name, array in layer.init_cache(6, 9).arrays.items():
+            parts = 4 if name in ("keys", "values", "state") else 2
+            assert parts * array.addressable_shards[0].data.size == array.size
+    assert_close(got, want, 2e-5)
+
+
+@pytest.mark.parametrize("kind", ["grouped", slow("sparse"), slow("v4_sparse"), slow("latent")])
+def test_a_step_copies_no_cache(kind):
+    layer = LAYERS[kind]()
+    cache = jax.eval_shape(lambda: layer.init_cache(9, 2**20))
+    step = extend.lower(layer, np.zeros((9, 1, 20), np.float32), cache, None, {})
+    plan = step.compile({"xla_backend_optimization_level": 0}).memory_analysis()
+    largest = max(x.size * 4 for x in jax.tree.leaves(cache))
+    assert plan.alias_size_in_bytes > largest and plan.temp_size_in_bytes < largest / 4
+
+
+def test_a_full_cache_is_refused_and_nothing_wraps():
+    layer, x = small_dense("grouped"), normal(0, 2, 3, 20)
+    with pytest.raises(ValueError, match="3 tokens are past the cache's capacity of 2"):
+        layer.extend(x, layer.init_cache(2, 2))
+    *_, cache = extend(layer, x, layer.init_cache(2, 4), np.int32([3, 1]), {})
+    with pytest.raises(ValueError, match=r"past the cache's capacity of 4. Got \[6 4\]"):
+        layer.extend(x, cache)
+    y, *_ = extend(layer, x, cache, np.int32([3, 3]), {})
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "lengths", "message"),
+    [
+        (lambda layer: layer.init_cache(3, 9), None, "has 3 rows, and the input 2"),
+        (lambda layer: layer.init_cache(2, 9), [1, 4], "from 0 to the input's 3"),
+        (lambda layer: layer.init_cache(2, 9, dtype="float16"), None, "is float16, not float32"),
+        (lambda _: small_dense("latent").init_cache(2, 9), None, "another kind of layer's"),
+        (lambda _: {}, None, "must come from init_cache"),
+    ],
+)
+def test_bad_input(make, lengths, message):
+    layer = small_dense("grouped")
+    with pytest.raises(ValueError, match=message):
+        layer.extend(normal(0, 2, 3, 20), make(layer), lengths)
+
+
+def test_linen():
+    layer, x = small_dense("grouped"), normal(0, 2, 3, 20)
+    module = linen.GroupedQueryAttention(DENSE_CONFIGS["grouped"])
+    variables = {"params": nnx.to_pure_dict(nnx.state(layer))}
+    got = module.apply(variables, x, module.init_cache(2, 4), [3, 1], method="extend")
+    assert_close(got, extend(layer, x, layer.init_cache(2, 4), np.int32([3, 1]), {}), 1e-6)
