@@ -1,8 +1,8 @@
 """A training step of a whole model on one document, or one block of experts alone.
 
-python benchmarks/whole_model.py qwen3-0.6b|qwen3.5-2b|experts [TOKENS [all]]
+python benchmarks/whole_model.py qwen3-0.6b|qwen3.5-2b|experts [TOKENS [none|blocks|all]]
 
-With `all`, the attention is recomputed too.
+The last says what is recomputed.
 """
 
 import math
@@ -23,6 +23,8 @@ from common import (
 )
 from published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
 from published_models import OPTIMIZER, fresh_model, loss_and_gradients, step
+
+from jaxdsa._src.training.plan import REMAT
 
 TOKENS = 32_768
 
@@ -90,4 +92,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "experts":
         time_experts(count)
     else:
-        time_step(sys.argv[1], count, sys.argv[3] if sys.argv[3:] else True)
+        time_step(sys.argv[1], count, REMAT[(*sys.argv[3:], "blocks")[0]])

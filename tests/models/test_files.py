@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,7 @@ from jaxdsa._src.checkpoints import model_saving
 from jaxdsa.nnx import load_model, save_model
 from tests.models.configs import IDS, TOKENS, fields_of, tiny_model, write_config
 from tests.support import assert_close
+from tests.training.support import finish, free_port
 
 
 @pytest.fixture
@@ -34,6 +38,10 @@ def test_shards_tokenizer_files_and_tensors_that_are_not_ours(stored, tmp_path, 
     extra = {"mtp.fc.weight": np.ones((2, 3), np.float32), "visual.ids": np.arange(3)}
     model, folder = stored("llama", lambda tensors: tensors | extra)
     (folder / "tokenizer.json").write_bytes(b"\xef\xbb\xbf{}\r\n")
+    code = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", "../other.Fast"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(code))
+    for file in folder / "own.py", folder / "unused.py", tmp_path / "other.py":
+        file.touch()
     monkeypatch.setattr(model_saving, "_SHARD_BYTES", 9000)
     save_model(load_model(folder), tmp_path / "new")
     shards = [load_file(x) for x in (tmp_path / "new").glob("*.safetensors")]
@@ -41,6 +49,28 @@ def test_shards_tokenizer_files_and_tensors_that_are_not_ours(stored, tmp_path, 
     assert len(shards) > 3 and "lm_head.weight" not in tensors
     assert_close({name: tensors[name] for name in extra}, extra, 0)
     assert (tmp_path / "new/tokenizer.json").read_bytes() == b"\xef\xbb\xbf{}\r\n"
+    assert [file.name for file in tmp_path.glob("new/*.py")] == ["own.py"]
+    assert_same_weights(load_model(tmp_path / "new"), model)
+
+
+_IN_TWO_PROCESSES = """
+import sys, jax
+source, target, port, rank = sys.argv[1:]
+jax.distributed.initialize(f"127.0.0.1:{port}", 2, int(rank))
+from jaxdsa.nnx import load_model, save_model
+with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("fsdp",))):
+    model = load_model(source, fsdp_axis="fsdp")
+    assert not model.embed_tokens.embedding[...].is_fully_addressable
+    save_model(model, target)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_load_and_save_their_shards(stored, tmp_path):
+    model, folder = stored("llama")
+    command = sys.executable, "-c", _IN_TWO_PROCESSES, folder, tmp_path / "new", free_port()
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+    finish(*(subprocess.Popen([*command, rank], env=on_cpu) for rank in "01"))
     assert_same_weights(load_model(tmp_path / "new"), model)
 
 

@@ -120,6 +120,13 @@ def test_even_scores_have_a_balance_loss_of_one(tmp_path):
         slow("qwen3_5_moe_text", False, "data", "model"),
         slow("glm_moe_dsa", True, "model", "model"),
         slow("deepseek_v4", False, "cp", None),
+        slow("kimi_linear", False, "cp", None),
+        slow("qwen3_next", True, "cp", None),
+        slow("deepseek_v3", False, "data", None),
+        slow("deepseek_v32", False, "cp", "model"),
+        slow("llama", True, None, "model"),
+        slow("qwen3", False, None, None),
+        slow("qwen3_5_text", False, None, None),
     ],
 )
 def test_a_sharded_model_equals_one_device(tmp_path, family, explicit, expert_axis, head_axis):
@@ -139,9 +146,11 @@ def test_a_sharded_model_equals_one_device(tmp_path, family, explicit, expert_ax
     )
     assert_close(got, (want[0], want[1].expert_counts, jax.tree.leaves(want[2])), 1e-4)
     for tree in model, gradients:
-        kernel = tree.stacks[-1].blocks[-1].mlp.experts.down_proj.kernel[...]
+        last = tree.stacks[-1].blocks[-1].mlp
+        kernel = (last.experts if expert_axis else last).down_proj.kernel[...]
         shard = kernel.addressable_shards[0].data
-        assert 2 * shard.shape[1] == kernel.shape[1] and 4 * shard.size <= kernel.size
+        assert (1 + bool(expert_axis)) * shard.shape[1] == kernel.shape[1]
+        assert 4 * shard.size <= kernel.size
     assert_close(*(jax.tree.leaves(x) for x in (load_model(tmp_path / "again"), alone)), 0)
 
 

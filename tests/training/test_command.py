@@ -93,7 +93,16 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
                 rank,
             )
             return start(
-                *SHORT, "--cp", "2", "--exchange", "streaming", *cluster, "--out", tmp_path
+                *SHORT,
+                "--cp",
+                "2",
+                "--exchange",
+                "streaming",
+                *cluster,
+                "--out",
+                tmp_path,
+                "--sample-tokens",
+                4,
             )
         slurm = {
             "JOB_ID": "1",
@@ -113,6 +122,7 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
     assert losses(report) == pytest.approx(alone, abs=2e-3)
     assert "loss" not in silent + no_progress
     if launcher == "options":
+        assert "sample: " in report
         assert [line["step"] for line in metrics(tmp_path)] == [*range(1, 13), 12]
         ((resumed, _),) = finish(start(*SHORT, "--out", tmp_path))
         assert "after step 12 of 12" in resumed

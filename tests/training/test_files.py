@@ -16,7 +16,7 @@ from tests.training.sources import chat
 from tests.training.support import train
 
 TEXTS = ["plain\ntext", "Привет 世界 🙂\u2028مكتبة", "=1+1 <b> %s {0}"]
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}, {"id": "1"}]}
 ROWS = [{"text": text} for text in TEXTS]
 ROWS += [{"messages": [*chat("a", "b", "c"), CALL]}, {"prompt": " d ", "completion": "e\n"}]
 EXAMPLES = [*map(Text, TEXTS), Chat([*chat("a", "b", "c"), CALL | {"content": ""}], None, 0)]
@@ -88,6 +88,19 @@ def test_other_fields(tmp_path):
     assert examples(file, fields=["ask", "say"]) == [Chat(chat("ab", "c"), None, 1)]
     with pytest.raises(ValueError, match='line 1: the row has both "text" and "messages"'):
         examples(file)
+
+
+@pytest.mark.parametrize(
+    ("message", "fault"),
+    [
+        ({"role": "Assistant", "content": "a"}, "role must be one of .* got 'Assistant'"),
+        ({"from": "gpt", "value": "a"}, 'needs "role" and "content"; it has "from", "value"'),
+        ({"role": "user", "content": [{"type": "image"}]}, "must be text"),
+    ],
+)
+def test_a_message_that_would_be_misread(tmp_path, message, fault):
+    with pytest.raises(ValueError, match=f"line 1: .*{fault}"):
+        examples(save(tmp_path / "a.jsonl", [{"messages": [message]}]))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.txt", "part-00000"])

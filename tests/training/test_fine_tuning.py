@@ -14,11 +14,14 @@ from safetensors.numpy import load_file
 from jaxdsa import plot
 from jaxdsa._src.commands.cli import main
 from jaxdsa._src.training import memory
+from jaxdsa._src.training import run as run_module
 from jaxdsa._src.training.optimizer import _rounded_at_random
+from tests.support import DATA
 from tests.training.sources import chats, write_rows, write_source
 from tests.training.support import assert_same_metrics, finish, free_port, metrics, start, train
 
 slow = pytest.mark.slow
+STORED = DATA / "run_format_2"
 SIZES = "--seq-len", 64, "--batch-size", 8, "--lr", 0.01, "--weight-decay", 0.1
 
 
@@ -145,6 +148,26 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(data, llama,
     with pytest.raises(SystemExit, match="is not finite"):
         train(*options, "--weight-decay", 1, "--out", run := tmp_path / "run")
     assert all(np.isfinite(x).all() for x in tensors(exported(run)).values())
+
+
+@slow
+def test_the_share_of_the_peak_counts_what_a_transformer_needs(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_module, "peak_flops", lambda _: 1e9)
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": "x" * 31}] * 40)
+    train(texts, "--from", llama, *SIZES, "--steps", 1, "--out", tmp_path / "run")
+    weights = sum(x.size for x in tensors(llama).values() if x.ndim == 2)
+    attention = 3 * 2 * 24 * np.arange(1, 33).mean()  # Layers, products, width, keys.
+    line = metrics(tmp_path / "run")[1]
+    assert 1e9 * line["peak_share"] / line["tokens_per_second"] == pytest.approx(
+        6 * (weights + attention)
+    )
+
+
+@slow
+def test_the_stored_format_resumes_as_if_unbroken(tmp_path):
+    run = shutil.copytree(STORED / "out", tmp_path / "run")
+    train(STORED / "chats.jsonl", "--from", STORED / "source", "--out", run)
+    assert_same_metrics(metrics(run), metrics(STORED), 2e-4)
 
 
 def test_updates_below_the_last_bit_of_bfloat16_count_on_average():

@@ -1,11 +1,14 @@
 """A whole model into a new Hugging Face folder."""
 
 import functools
+import itertools
 import json
 import pathlib
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -63,22 +66,20 @@ def save_model(model: LanguageModel, folder: Path, *, dtype: Any = None) -> None
     whole, tensors = json.loads(source.config_json), _tensors(model, dtype)
     if jax.process_count() > 1:  # No process may find the first one's files in the folder.
         multihost_utils.sync_global_devices("jaxdsa: checked the folder")
-    if jax.process_index() == 0:
-        with writing.new_folder(folder) as staging:
+    with writing.new_folder(folder) if jax.process_index() == 0 else nullcontext() as staging:
+        # Every process gathers each tensor from this one line: a program's identity includes its
+        # call stack, and collectives of different programs never meet.
+        main_type = _write_shards(tensors, staging)
+        if staging:
             _copy_companions(source.checkpoint, staging)
-            _write_json(
-                staging / "config.json", _saved_config(whole, _write_shards(tensors, staging))
-            )
-    else:
-        for _ in tensors:  # Gathering each takes all processes.
-            pass
+            _write_json(staging / "config.json", _saved_config(whole, main_type))
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("jaxdsa: saved the model")
 
 
 def _copy_companions(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
     failures = {}
-    for name in _COMPANIONS:
+    for name in itertools.chain(_COMPANIONS, _tokenizer_code(folder)):
         try:
             if (file := checkpoint.file(name)).is_file():
                 shutil.copyfile(file, folder / name)
@@ -89,6 +90,13 @@ def _copy_companions(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
         warnings.warn(
             f"{', '.join(failures)} were not copied, if they exist. {first}", stacklevel=3
         )
+
+
+def _tokenizer_code(folder: pathlib.Path) -> Iterator[str]:
+    """The modules that the copied tokenizer names. They are copied, and never run."""
+    if (config := folder / "tokenizer_config.json").is_file():
+        names = re.findall(rb'"AutoTokenizer":\s*\[([^]]*)', config.read_bytes())
+        yield from (f"{x.decode()}.py" for x in re.findall(rb'"(\w+)\.\w+"', b"".join(names)))
 
 
 def _tensors(model: LanguageModel, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
@@ -166,25 +174,29 @@ def _entry(held: Any, index: tuple[int, ...], projection: str | None) -> jax.Arr
     return held if projection is None else merged_kernel(projection, held)
 
 
-def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: pathlib.Path) -> str:
+def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: pathlib.Path | None) -> str:
     """Holds one shard at a time. Gives the name of the type that takes the most bytes."""
     shards: list[list[str]] = []
     held: dict[str, np.ndarray] = {}
     sizes: dict[str, int] = {}
 
-    def flush() -> None:
+    def flush(folder: pathlib.Path) -> None:
         save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
         shards.append(list(held))
         held.clear()
 
     filled = 0
     for name, values in tensors:
+        if folder is None:
+            continue
         if held and filled + values.nbytes > _SHARD_BYTES:
-            flush()
+            flush(folder)
             filled = 0
         held[name], filled = np.ascontiguousarray(values), filled + values.nbytes
         sizes[values.dtype.name] = sizes.get(values.dtype.name, 0) + values.nbytes
-    flush()
+    if folder is None:
+        return ""
+    flush(folder)
     where: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"

@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from jaxdsa._src.training.signals import Stopped
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = new_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported here, since `doctor` must start without Flax.
         if options.command == "train":

@@ -11,6 +11,12 @@ from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.layers.cache import Appending, Cache
 from jaxdsa._src.models.decoder import Decoder
 
+_COMPILER_OPTIONS = {
+    "xla_gpu_enable_triton_gemm": False,  # As in training, products go to cuBLAS,
+    "xla_disable_hlo_passes": "dot-strength-reduction",  # those of a single token too.
+    "xla_gpu_dot_merger_threshold_mb": 0,  # Joined products copy their weights at each step.
+}
+
 
 class Written(NamedTuple):
     counts: jax.Array  # [B]
@@ -50,11 +56,12 @@ def first_state(
     return State(jnp.int32(0), logits, cache, written, choices)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array) -> State:
+def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array) -> State:
     """Only each row's last token gets logits."""
     states, found, cache = decoder.extend(tokens, state.cache, lengths)
     last = jnp.take_along_axis(states, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+    if len(last) == 1:  # For a lone vector, XLA would copy the whole table to float32.
+        last = lax.optimization_barrier(last.repeat(2, axis=1))
     logits = decoder.ends._logits_of(last, None)[:, 0].astype(jnp.float32)
     new = Appending(
         state.cache.lengths[:, None], jnp.arange(tokens.shape[1])[None] < lengths[:, None]
@@ -67,7 +74,10 @@ def read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array) 
     return state._replace(logits=logits, cache=cache, choices=choices)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+read = jax.jit(_read, donate_argnums=1, compiler_options=_COMPILER_OPTIONS)
+
+
+@functools.partial(jax.jit, donate_argnums=1, compiler_options=_COMPILER_OPTIONS)
 def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, until: Any) -> State:
     """Up to step `until`. The last token is read too, so that it has choices like any other."""
 
@@ -85,6 +95,6 @@ def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, un
             lax.dynamic_update_slice_in_dim(tokens, token, step, 1),
             lax.dynamic_update_slice_in_dim(log_probs, log_prob, step, 1),
         )
-        return read(decoder, state._replace(step=step + 1, written=written), token, active)
+        return _read(decoder, state._replace(step=step + 1, written=written), token, active)
 
     return lax.while_loop(goes_on, one_token, state)

@@ -51,7 +51,7 @@ class StageTrainer:
     @functools.cached_property
     def program(self) -> jax.stages.Compiled:
         learning, frozen = self._split(self._blueprint.shapes)
-        shardings = *_shardings((learning, self.state_shapes)), jax.P()
+        shardings = *_shardings((learning, self.state_shapes)), self.state_shapes["count"].sharding
         step = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=shardings)
         lowered = step.lower(learning, self.state_shapes, frozen, self._batch_shapes)
         return lowered.compile(_COMPILER_OPTIONS)

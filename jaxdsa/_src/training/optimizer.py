@@ -34,7 +34,7 @@ class Optimizer:
         directions, adam = optax.scale_by_adam(b2=0.95).update(gradients, adam)
         updated = {}
         for number, (name, old) in enumerate(sorted(parameters.items())):
-            is_matrix = old.ndim - name.startswith("stacks.") > 1
+            is_matrix = old.ndim - name.startswith("stacks.") > 1 and not name.endswith("bias")
             wide = old.astype(jnp.float32)
             new = wide - rate * (directions[name] + self.weight_decay * is_matrix * wide)
             key = jax.random.fold_in(jax.random.key(number), count)

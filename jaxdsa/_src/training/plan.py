@@ -24,7 +24,7 @@ from jaxdsa._src.training.optimizer import state_shapes
 from jaxdsa._src.training.origin import check_installed, open_source
 from jaxdsa._src.training.settings import Progress, fitted_to_data, settings_for
 
-_REMAT = {"none": False, "blocks": True, "all": "all"}
+REMAT = {"none": False, "blocks": True, "all": "all"}
 _LONGEST_DEFAULT = 32_768
 
 
@@ -52,7 +52,7 @@ class Plan:
         if self.settings.source is not None:
             check_installed("--from", "tune", "transformers", "jinja2")
             checkpoint, self.settings = open_source(self.settings, before)
-        self._remat = _REMAT[options.remat or ("blocks" if checkpoint else "none")]
+        self._remat = REMAT[options.remat or ("blocks" if checkpoint else "none")]
         self.blueprint = self._blueprint(checkpoint, dtype)
         self.rows = self._rows(checkpoint)
         self.settings = fitted_to_data(self.settings, options, replicas, self.rows, before)

@@ -24,9 +24,12 @@ def single_step(
         )
     query, key = (jnp.repeat(x, heads // x.shape[1], axis=1) for x in (options.scale * query, key))
     log_decay = log_decay_of(gate[None, :, :, None], inputs, options.lower_bound)[0, :, :, 0]
-    state = state * jnp.exp(jnp.where(real, log_decay, 0))[..., None]
-    # Both read the old state, so that they share one pass over it.
-    recalled, out = ((x[..., None] * state).sum(axis=2) for x in (key, query))
+    decay = jnp.exp(jnp.where(real, log_decay, 0))
+    # One pass reads the state, and one updates it in place. XLA would fuse them into a copy.
+    probes = lax.optimization_barrier((key * decay, query * decay))
+    recalled, out = ((x[..., None] * state).sum(axis=2) for x in probes)
     v_new = beta * (value - recalled)
     out += (query * key).sum(axis=-1, keepdims=True) * v_new
-    return out[:, None].astype(inputs.value.dtype), state + key[..., None] * v_new[:, :, None]
+    state, decay, key, v_new, out = lax.optimization_barrier((state, decay, key, v_new, out))
+    state = state * decay[..., None] + key[..., None] * v_new[:, :, None]
+    return out[:, None].astype(inputs.value.dtype), state

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxdsa._src.base.checks import check_choice
 from jaxdsa._src.training.data.files import DataFile, Place, Row
 
 _USUAL = ("text",), ("messages",), ("prompt", "completion")
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"
 
 
 class Text(NamedTuple):
@@ -89,16 +91,16 @@ def _has(row: dict[str, Any]) -> str:
 
 
 def _message(message: Any) -> dict[str, Any]:
-    """Parquet gives each message the fields of all, as nulls."""
     if not isinstance(message, dict):
         raise ValueError(f"a message must be an object, got {type(message).__name__}.")
-    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+    kept = {name: value for name, value in message.items() if value is not None}
+    if "role" not in kept or not kept.keys() & {"content", "tool_calls"}:
         raise ValueError(f'a message needs "role" and "content"; {_has(message)}.')
-    content = message.get("content") or ""
+    check_choice("a message's role", kept["role"], _ROLES)  # "Assistant" would not be trained on.
+    content = kept.get("content", "")
     parts = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError('a message\'s "content" must be text, or a list of parts with "text".')
-    kept = {name: value for name, value in message.items() if value is not None}
     return kept | {"content": "".join(part["text"] for part in parts)}
 
 

@@ -83,7 +83,8 @@ class DataFile(NamedTuple):
             file = pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False)
             columns = [name for name in file.schema_arrow.names if name in fields] or None
             for batch in file.iter_batches(64, columns=columns, use_threads=False):
-                yield from batch.to_pylist()
+                for row in batch.to_pylist():
+                    yield {name: _without_nulls(value) for name, value in row.items()}
         except (OSError, pyarrow.ArrowException, UnicodeError) as error:
             reason = " ".join(str(error).split())
             raise ValueError(f"{self.path}: not a whole Parquet file ({reason})") from None
@@ -178,6 +179,13 @@ def _check_is_text(text: str, path: pathlib.Path, line: int) -> None:
             f"{path}, line {line}: {fault}. Save text as UTF-8, and name other files .gz, .zst or "
             ".parquet."
         )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each message, or each call's arguments, the fields of all others as nulls."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(x) for name, x in value.items() if x is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _parsed(line: str, where: str) -> Any:

@@ -10,6 +10,7 @@ import json
 import os
 import pathlib
 import pickle
+import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -65,6 +66,8 @@ class PackedRows:
         folder = cache / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / "lock"):
+            for killed in folder.glob("draft*"):
+                shutil.rmtree(killed)
             for summary in folder.glob("*/summary.json"):
                 rows = cls(summary.parent)
                 wanted = [stamps, shape.length_for(rows.summary["longest"]), shape.padded_to]
