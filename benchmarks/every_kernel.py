@@ -56,7 +56,9 @@ def experts():
 
     def run(x, weights, *kernels):
         backend, activation = experts_backend(x.dtype, "mosaic_gpu"), jnp.multiply
-        return Experts(0, 5, *kernels, activation, backend).apply(Routed(x, routes, weights))
+        return Experts(0, 5, [kernels[0]], kernels[1], activation, backend).apply(
+            Routed(x, routes, weights)
+        )
 
     kernels = (normal(*shape)[0, :5] / 16 for shape in ((256, 256), (128, 256)))
     return functools.partial(both_passes, run), (normal(256)[0], normal(2)[0], *kernels)

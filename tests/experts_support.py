@@ -24,7 +24,7 @@ def experts_case(path, routes, hidden=20, inner=6):
 def routed(path):
     def run(x, weights, gate_and_up, down, routes):
         backend = experts_backend(x.dtype, path.implementation)
-        return Experts(0, 5, gate_and_up, down, activation, backend).apply(
+        return Experts(0, 5, [gate_and_up], down, activation, backend).apply(
             Routed(x, routes, weights)
         )
 
