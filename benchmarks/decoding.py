@@ -19,6 +19,7 @@ import jaxdsa
 from jaxdsa._src.generation import loop
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.layers.kinds import new_layer
+from jaxdsa._src.models.blocks import Choices
 from jaxdsa.nnx import DeepSeekSparseAttentionConfig, GatedDeltaNetConfig, generate
 
 CACHED, STEPS, PROMPT = 4096, 64, 32_768
@@ -32,6 +33,12 @@ def tokens_for(model, *shape):
 @jax.jit
 def log_probs(model, tokens, ids=None, replay=None):
     return model.log_probs(tokens, segment_ids=ids, replay=replay)[0]
+
+
+@jax.jit
+def forward(model, tokens):
+    """With logits for the last token alone, as in reading a prompt."""
+    return model._logits_of(model._run(tokens, None, None, Choices(), None)[0][:, -1:], None)[:, 0]
 
 
 def after_reading(decoder, prompts):
@@ -56,7 +63,6 @@ def time_model(name):
         check(state.written.log_probs[0], log_probs(model, whole)[0, CACHED - 1 : -1])
         report(f"{name}, batch {batch}, a step", f"{elapsed:8.2f} ms")
     prompt = tokens_for(model, 1, PROMPT)
-    forward = jax.jit(lambda model, tokens: model(tokens)[0][:, -1])
     check(after_reading(decoder, prompt).logits, forward(model, prompt), 0.1)
     times = milliseconds(after_reading, decoder, prompt), milliseconds(forward, model, prompt)
     report(

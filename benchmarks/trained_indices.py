@@ -17,6 +17,7 @@ from jaxdsa._src.models.blocks import Choices, Packing
 from jaxdsa._src.training.batches import split_codes
 from jaxdsa._src.training.data.byte_rows import ByteRows, reader_of
 from jaxdsa._src.training.data.files import find_files
+from jaxdsa._src.training.devices import weights_mesh
 from jaxdsa._src.training.export import model_of_run
 
 TOKENS, QUERIES, TOPK, STEPS = 32_768, 4096, 2048, 150
@@ -43,7 +44,7 @@ def main(target):
         cli.main(["train", str(text), *sizes, f"--out={run}"])
         rows = ByteRows(reader_of(find_files([text], None), ()), None, TOKENS, 1)
         tokens, _ = split_codes(next(rows.held_out(1))())
-        with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("one",))):
+        with jax.set_mesh(weights_mesh(1)):
             model, _ = model_of_run(run, None, "bfloat16")
             model.set_attributes(stage="sparse")
             indices = np.asarray(last_indices(model, tokens[None]))[:, -QUERIES:]
