@@ -23,7 +23,8 @@ class Meter:
             desc=label,
             total=len(steps),
             initial=done,
-            unit="step",
+            bar_format="{desc}: {bar} {n}/{total} {remaining}{postfix}",
+            ncols=None if sys.stderr.isatty() else 0,  # A log has no width to cut the line to.
             disable=jax.process_index() > 0,
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )
@@ -51,11 +52,12 @@ class Meter:
                 if not math.isfinite(sum(found.values())):
                     raise FloatingPointError(f"The {name} is not finite at step {step}.")
             lines.append({"step": step, "stage": self._label, **means, **figures, **speed})
-        shown = {name: f"{value:.3f}" for name, value in means.items() if name != "random"}
-        shown["norm"] = f"{figures['gradient_norm']:.3g}"
+        shown = {"loss": f"{means['loss']:.3f}", "norm": f"{figures['gradient_norm']:.3g}"}
         shown["tokens/s"] = f"{speed['tokens_per_second']:,.0f}"
         if self._peak:
             shown["peak"] = f"{speed['peak_share']:.0%}"
+        # Last, since a narrow terminal cuts the line.
+        shown |= {name: f"{value:.3f}" for name, value in means.items() if name != "random"}
         self._pending, self._since = {}, None
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update(len(lines))
