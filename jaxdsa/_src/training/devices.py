@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import pathlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -103,6 +104,9 @@ def cached_programs(cache: pathlib.Path) -> Iterator[None]:
     before = jax.config.values["jax_compilation_cache_dir"]
     jax.config.update("jax_compilation_cache_dir", before or str(cache / "programs"))
     try:
-        yield
+        with warnings.catch_warnings():
+            if not before:  # A home that is full or read-only costs only a compilation.
+                warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+            yield
     finally:
         jax.config.update("jax_compilation_cache_dir", before)
