@@ -35,3 +35,8 @@ def target_device() -> Device:
     cores = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
     capability = getattr(device, "compute_capability", None)
     return Device(device.platform, device.device_kind, capability, cores)
+
+
+def default_dtype() -> str:
+    """Of a model's computation."""
+    return "bfloat16" if target_device().has_bfloat16 else "float32"

@@ -107,7 +107,7 @@ def _options(
     if not isinstance(cp, ContextParallel | None):
         raise ValueError(f"cp must be a jaxdsa.ContextParallel or None, got {cp!r}.")
     if dtype is None:
-        dtype = jnp.bfloat16 if device.target_device().has_bfloat16 else jnp.float32
+        dtype = device.default_dtype()
     options = ModelOptions(
         dtype=jnp.dtype(dtype),
         param_dtype=jnp.dtype(param_dtype),

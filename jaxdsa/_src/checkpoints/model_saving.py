@@ -28,7 +28,7 @@ from jaxdsa._src.checkpoints.reader import Reader, arrays_of
 from jaxdsa._src.checkpoints.weights import Weight, scale_names
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.models.families import family_and_fields
-from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.model import LanguageModel, check_is_model
 
 _SHARD_BYTES = 4_000_000_000
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"
@@ -57,10 +57,7 @@ def save_model(model: LanguageModel, folder: Path, *, dtype: Any = None) -> None
       dtype: Of the weights. By default each keeps its type in the source, and FP8 and FP4 become
         bfloat16. Those of `new_model` keep the parameters' type.
     """
-    if not isinstance(model, LanguageModel):
-        raise ValueError(
-            f"model must come from load_model or new_model, got {type(model).__name__}."
-        )
+    check_is_model(model)
     folder, source = pathlib.Path(folder).expanduser(), model.source
     writing.check_destination(folder, is_new=True, advice="Save to a new folder.")
     whole, tensors = json.loads(source.config_json), _tensors(model, dtype)

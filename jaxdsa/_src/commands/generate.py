@@ -6,17 +6,12 @@ import pathlib
 import jax
 import numpy as np
 
+from jaxdsa._src.base.device import default_dtype
 from jaxdsa._src.checkpoints.model_loading import load_model
 from jaxdsa._src.generation.api import complete
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.models.model import LanguageModel
-from jaxdsa._src.training.devices import (
-    FSDP_AXIS,
-    ONE_RANK,
-    cached_programs,
-    default_dtype,
-    weights_mesh,
-)
+from jaxdsa._src.training.devices import FSDP_AXIS, ONE_RANK, cached_programs, weights_mesh
 from jaxdsa._src.training.export import model_of_run
 from jaxdsa._src.training.folder import is_run
 from jaxdsa._src.training.origin import check_installed

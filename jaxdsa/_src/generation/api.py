@@ -12,7 +12,7 @@ import numpy as np
 from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.generation import loop
 from jaxdsa._src.generation.sampling import Sampler
-from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.model import LanguageModel, check_is_model
 from jaxdsa._src.parallel.context import token_axes, whole_rows
 
 _SHORTEST = 16
@@ -65,10 +65,7 @@ def generate(
       key: From `jax.random.key`. A temperature needs it.
       return_choices: Also record each token's selections and routes.
     """
-    if not isinstance(model, LanguageModel):
-        raise ValueError(
-            f"model must come from load_model or new_model, got {type(model).__name__}."
-        )
+    check_is_model(model)
     sampler = Sampler.of(temperature, top_k, top_p, key)
     stops = default_stop_tokens(model) if stop_tokens is None else stop_tokens
     return complete(model, prompts, max_new_tokens, sampler, stops, records=bool(return_choices))

@@ -63,9 +63,7 @@ def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array)
     if len(last) == 1:  # For a lone vector, XLA would copy the whole table to float32.
         last = lax.optimization_barrier(last.repeat(2, axis=1))
     logits = decoder.ends._logits_of(last, None)[:, 0].astype(jnp.float32)
-    new = Appending(
-        state.cache.lengths[:, None], jnp.arange(tokens.shape[1])[None] < lengths[:, None]
-    )
+    new = Appending.to(state.cache, lengths, tokens.shape[1])
     choices = {
         name: new.written(so_far, jnp.moveaxis(getattr(found, name), 0, 2))
         for name, so_far in state.choices.items()

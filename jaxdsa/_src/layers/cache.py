@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.checks import Shapes, as_indices, check_integer, check_values
 from jaxdsa._src.layers.base import AttentionAux, Layer, on_this_rank
 from jaxdsa._src.parallel.context import run_sharded, whole_rows
@@ -50,6 +51,10 @@ class Appending(NamedTuple):
 
     before: jax.Array  # [B, 1]
     real: jax.Array  # [B, T]
+
+    @classmethod
+    def to(cls, cache: Cache, lengths: jax.Array, tokens: int) -> "Appending":
+        return cls(cache.lengths[:, None], jnp.arange(tokens)[None] < lengths[:, None])
 
     @property
     def after(self) -> jax.Array:
@@ -112,7 +117,7 @@ class CachingLayer(Layer):
         """
         batch, capacity = check_integer("batch", batch), check_integer("capacity", capacity)
         dtype = dtype or self.dtype or jnp.result_type(*jax.tree.leaves(self))
-        wide, slots = jnp.promote_types(dtype, jnp.float32), self._slots(capacity)
+        wide, slots = wide_type(dtype), self._slots(capacity)
         zeros = {
             name: jnp.zeros((batch, *slot.shape), wide if slot.is_wide else dtype)
             for name, slot in slots.items()
@@ -146,17 +151,11 @@ class CachingLayer(Layer):
         dtype = jnp.dtype(self.dtype or jnp.result_type(x, *parameters))
         _check_fits(cache, slots, dtype)
         patterns = {name: slot.pattern for name, slot in slots.items()}
-        real = jnp.arange(x.shape[1])[None] < lengths[:, None]
+        new = Appending.to(cache, lengths, x.shape[1])
         y, aux, arrays = run_sharded(
             _on_one_rank,
             whole_rows(self.cp),
-            (
-                x.astype(dtype),
-                Appending(cache.lengths[:, None], real),
-                indices,
-                cache.arrays,
-                parameters,
-            ),
+            (x.astype(dtype), new, indices, cache.arrays, parameters),
             ("B", "B", "B", patterns, splits),
             ("B", "B", patterns),
             structure=structure,

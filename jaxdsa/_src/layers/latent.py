@@ -14,9 +14,8 @@ from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate_last
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
-_WORTH_EXPANDING = (
-    128  # Queries. To expand a cached row costs about as much as so many absorbed ones.
-)
+# To expand a cached row costs about as much as so many absorbed queries.
+_WORTH_EXPANDING = 128
 
 
 class Latents(NamedTuple):

@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from jaxdsa._src.base.checks import Shapes, as_indices
-from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.mlp_config import ExpertsConfig
 from jaxdsa._src.models.blocks import Choices
 from jaxdsa._src.models.config import ModelConfig
@@ -81,11 +80,8 @@ def replayed(config: ModelConfig, recorded: Any, to_rows: Callable[..., jax.Arra
     for name, array in recorded.items():
         Shapes().check(f"replay[{name!r}]", array, "B T layers K", "integer")
     indices, routes = Choices(**{name: jnp.moveaxis(x, 2, 0) for name, x in recorded.items()})
-    layers = [block.attention for block in config.blocks if block.selects]
-    if indices is not None and len(indices) == len(layers):  # Else the caller's check says so.
-        ratios = (
-            ratio_of(x) if isinstance(x, CompressedSparseAttentionConfig) else 1 for x in layers
-        )
+    ratios = [block.tokens_per_key for block in config.blocks if block.selects]
+    if indices is not None and len(indices) == len(ratios):  # Else the caller's check says so.
         indices = jnp.stack(
             [to_rows(x, compress_ratio=n) for x, n in zip(indices, ratios, strict=True)]
         )

@@ -5,6 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from jaxdsa._src.base.checks import check_sizes
+from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.dense_config import HeadNorm
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
@@ -20,6 +21,12 @@ class BlockConfig(NamedTuple):
     @property
     def selects(self) -> bool:
         return getattr(self.attention, "has_indexer", False)
+
+    @property
+    def tokens_per_key(self) -> int:
+        """Of the keys that it selects."""
+        layer = self.attention
+        return ratio_of(layer) if isinstance(layer, CompressedSparseAttentionConfig) else 1
 
     @property
     def routes_by_token(self) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.base.checks import Shapes
-from jaxdsa._src.layers.cache import Cache, checked_lengths
+from jaxdsa._src.layers.cache import Appending, Cache, checked_lengths
 from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.models.blocks import Block, Choices
 from jaxdsa._src.models.choices import choices_by_layer
@@ -43,19 +43,7 @@ class Decoder:
         """With each matrix in the form that its product takes, so that no step makes it again."""
         decoder, dtype = jax.tree.map(lambda x: x, self), self.ends.options.dtype
         for part in decoder.ends, *decoder.blocks:
-            for path, owner in list(nnx.iter_graph(part)):
-                if not isinstance(owner, nnx.Module):
-                    continue
-                for name, module in list(vars(owner).items()):
-                    is_matrix = name in _USED_AS_MATRICES or path[-1:] == ("experts",)
-                    if (
-                        is_matrix
-                        and isinstance(module, nnx.LoRA)
-                        and module.base_module is not None
-                    ):
-                        base: Any = module.base_module
-                        base.kernel.set_value(merged_kernel(name, module).astype(dtype))
-                        setattr(owner, name, base)
+            _merge_whole_matrices(part, dtype)
             for path, module in nnx.iter_graph(part):
                 if isinstance(module, nnx.Linear) and "gate" not in path:  # Routers stay wide.
                     module.kernel.set_value(module.kernel[...].astype(dtype))
@@ -74,7 +62,7 @@ class Decoder:
         lengths = checked_lengths(lengths, cache, *tokens.shape)
         if not isinstance(cache.arrays, list) or len(cache.arrays) != len(self.blocks):
             raise ValueError("The cache is not this model's. Make one with its init_cache.")
-        real = (jnp.arange(tokens.shape[1])[None] < lengths[:, None]).astype(jnp.int32)
+        real = Appending.to(cache, lengths, tokens.shape[1]).real.astype(jnp.int32)
         tokens, real = ends._checked(tokens, real)
         x, _, by_token = ends._embedded(tokens, real, None)
         if config.streams is not None:
@@ -96,3 +84,16 @@ class Decoder:
             choices,
             Cache(after.lengths, arrays, cache.capacity),
         )
+
+
+def _merge_whole_matrices(part: nnx.Module, dtype: Any) -> None:
+    """Those that training merges with their adapters too. Other adapters stay apart, as there."""
+    modules = dict(nnx.iter_graph(part))
+    for path, module in modules.items():
+        if not isinstance(module, nnx.LoRA) or module.base_module is None:
+            continue
+        name = str(path[-1])
+        if name in _USED_AS_MATRICES or path[-2:-1] == ("experts",):
+            base: Any = module.base_module
+            base.kernel.set_value(merged_kernel(name, module).astype(dtype))
+            setattr(modules[path[:-1]], name, base)

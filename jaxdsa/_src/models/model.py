@@ -277,6 +277,13 @@ class LanguageModel(nnx.Module):
         return last, following, ModelAux(*stacked)
 
 
+def check_is_model(model: Any) -> None:
+    if not isinstance(model, LanguageModel):
+        raise ValueError(
+            f"model must come from load_model or new_model, got {type(model).__name__}."
+        )
+
+
 def _embed(
     shards: Shards, tokens: jax.Array, segment_ids: jax.Array, tables: Any, *, dtype: Any
 ) -> Any:

@@ -75,12 +75,12 @@ class Blueprint:
                 stages[stage], first = range(first, first + length), first + length
         return stages
 
-    def learning(self, stage: Stage | None = None) -> list[str]:
-        """In that stage, or in any."""
+    def learning(self, stage: Stage | None = None) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of what learns in that stage, or in any."""
         names = self._may_learn
         if stage in ("warmup", "dense"):
             names = names & self._indexers if stage == "warmup" else names - self._indexers
-        return sorted(names)
+        return {name: self.shapes[name] for name in sorted(names)}
 
     def model(self, arrays: Mapping[str, Any], stage: Stage = "frozen") -> LanguageModel:
         model = jax.tree.unflatten(self._structure, [arrays[name] for name in self.shapes])

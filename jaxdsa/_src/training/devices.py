@@ -12,16 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdsa._src.base.device import target_device
 from jaxdsa._src.parallel.context import ContextParallel
 
 DATA_AXIS, FSDP_AXIS, EXPERT_AXIS, CONTEXT_AXIS = "data", "fsdp", "expert", "context"
 
 ONE_RANK = ContextParallel(CONTEXT_AXIS)  # On Auto axes, the kernels need a `cp`.
-
-
-def default_dtype() -> str:
-    return "bfloat16" if target_device().has_bfloat16 else "float32"
 
 
 def weights_mesh(count: int | None) -> jax.sharding.Mesh:

@@ -52,7 +52,7 @@ def model_of_run(
         whole = Blueprint(settings, origin, config, options, remat=False)
         own = dataclasses.replace(settings, mtp_depth=config.mtp_depth)
         kept = whole if own == settings else Blueprint(own, origin, config, options, remat=False)
-        wanted = {"parameters": {name: kept.shapes[name] for name in kept.learning()}}
+        wanted = {"parameters": kept.learning()}
         arrays = folder.restore(progress.step, wanted, whole.config)["parameters"]
     # Random weights that never learnt were drawn among all the depths.
     arrays |= whole.first_arrays([name for name in kept.shapes if name not in arrays])

@@ -25,7 +25,7 @@ def step_flops(
     blueprint: Blueprint, stage: Stage, position: jax.Array, real: jax.Array
 ) -> jax.Array:
     """For tokens at these positions in their documents."""
-    config, learning = blueprint.config, set(blueprint.learning(stage))
+    config, learning = blueprint.config, blueprint.learning(stage)
     backward = stage != "warmup"  # Else it passes through the indexers alone.
     mlps: list[Any] = [block.mlp for block in config.all_blocks]
     used = max(

@@ -38,7 +38,7 @@ class StageTrainer:
         settings, steps = blueprint.settings, len(blueprint.stages[stage])
         self._blueprint, self._stage = blueprint, stage
         self._batch_shapes, self._last_report = feeder.shapes(micro_batches), None
-        self._shapes = {name: blueprint.shapes[name] for name in blueprint.learning(stage)}
+        self._shapes = blueprint.learning(stage)
         self.state_shapes = state_shapes(self._shapes)
         self._optimizer = Optimizer(
             steps,

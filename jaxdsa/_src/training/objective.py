@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.parallel.context import token_coordinates
 from jaxdsa._src.training.batches import Batch
@@ -46,8 +45,8 @@ def objective(model: LanguageModel, part: Batch, whole: Batch) -> tuple[jax.Arra
     if aux.captured is None:
         return value + of_indexers, means
     # Only tokens that must leave keys out say anything about the selection.
-    layer: Any = next(block.attention for block in model.config.all_blocks if block.selects)
-    ratio = ratio_of(layer) if isinstance(layer, CompressedSparseAttentionConfig) else 1
+    block: Any = next(block for block in model.config.all_blocks if block.selects)
+    layer, ratio = block.attention, block.tokens_per_key
     seen = (token_coordinates(cp=model.options.cp, **packing).position + 1) // ratio
     means["captured"] = Mean.of(aux.captured.mean(axis=0), seen > layer.index_topk)
     means["random"] = Mean.of(layer.index_topk / seen, seen > layer.index_topk)

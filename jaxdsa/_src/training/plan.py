@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
+from jaxdsa._src.base.device import default_dtype
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.models.model import ModelOptions
@@ -18,7 +19,7 @@ from jaxdsa._src.training.batches import Feeder
 from jaxdsa._src.training.blueprint import Blueprint, model_config
 from jaxdsa._src.training.data.choice import Rows, byte_rows, token_rows
 from jaxdsa._src.training.data.packed import RowShape
-from jaxdsa._src.training.devices import context_parallel, default_dtype, typed, weight_axes
+from jaxdsa._src.training.devices import context_parallel, typed, weight_axes
 from jaxdsa._src.training.loop import StageTrainer
 from jaxdsa._src.training.optimizer import state_shapes
 from jaxdsa._src.training.origin import check_installed, open_source
@@ -85,7 +86,7 @@ class Plan:
                 "--warmup-steps and --dense-steps are stages of a model with indexers, and this "
                 "has none. The learning rate's warm-up is --lr-warmup-steps."
             )
-        learning = {name: blueprint.shapes[name] for name in blueprint.learning()}
+        learning = blueprint.learning()
         held = memory.held_bytes([blueprint.shapes, learning, state_shapes(learning)])
         memory.check_weights_fit(held, memory.capacity(mesh), settings)
         return blueprint
@@ -122,7 +123,7 @@ class Plan:
             self.blueprint,
         )
         size = sum(like.size for like in blueprint.shapes.values())
-        learning = sum(blueprint.shapes[name].size for name in blueprint.learning())
+        learning = sum(like.size for like in blueprint.learning().values())
         name = f"{settings.model} {settings.preset}"
         if settings.source:
             name = f"{settings.source} at {settings.revision}"

@@ -62,8 +62,8 @@ class _Run:
         self.state: State = {}
         restored: Arrays = {}
         if folder and saved:
-            learning = {name: blueprint.shapes[name] for name in blueprint.learning()}
-            wanted = {"parameters": learning} | next(iter(plan.trainers.values())).state_shapes
+            trainer = next(iter(plan.trainers.values()))
+            wanted = {"parameters": blueprint.learning()} | trainer.state_shapes
             self.state = folder.restore(saved.step, wanted, blueprint.config)
             restored = self.state.pop("parameters")
         self.arrays = restored | blueprint.first_arrays(

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.contracts.delta import NORM_EPSILON, DeltaInputs, DeltaOptions
-from jaxdsa._src.ops.delta.xla import log_decay_of
+from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.ops.delta.xla import for_each_head, log_decay_of
 from jaxdsa._src.sequence.documents import PADDING
 
 
@@ -18,11 +18,7 @@ def single_step(
     query, key, value, gate, beta = (
         jnp.where(real, x.reshape(batch, x.shape[2], -1), 0).astype(state.dtype) for x in inputs[:5]
     )
-    if options.normalize:
-        query, key = (
-            x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
-        )
-    query, key = (jnp.repeat(x, heads // x.shape[1], axis=1) for x in (options.scale * query, key))
+    query, key = for_each_head(query, key, heads, options, axis=1)
     log_decay = log_decay_of(gate[None, :, :, None], inputs, options.lower_bound)[0, :, :, 0]
     decay = jnp.exp(jnp.where(real, log_decay, 0))
     # One pass reads the state, and one updates it in place. XLA would fuse them into a copy.

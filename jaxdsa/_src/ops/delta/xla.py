@@ -121,11 +121,7 @@ def _prepare_block(block: DeltaInputs, options: DeltaOptions, width: int, produc
     query, key, value, gate, beta = (
         jnp.where(real, x, 0).astype(wide_type(block.value.dtype)) for x in block[:5]
     )
-    if options.normalize:
-        query, key = (
-            x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
-        )
-    query, key = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (options.scale * query, key))
+    query, key = for_each_head(query, key, heads, options, axis=2)
     log_decay = jnp.where(real, log_decay_of(gate, block, options.lower_bound), 0)
     dead = (block.roles == RESTARTS) | (log_decay < LOWEST_LOG_DECAY)
     log_decay = jnp.where(dead, LOWEST_LOG_DECAY, log_decay)
@@ -165,6 +161,17 @@ _inverse.defjvps(lambda d_lower, inverse, lower: -_between(inverse, d_lower))
 
 def _between(outer: jax.Array, inner: jax.Array) -> jax.Array:
     return _exact("...ij,...jk->...ik", _exact("...ij,...jk->...ik", outer, inner), outer)
+
+
+def for_each_head(
+    query: jax.Array, key: jax.Array, heads: int, options: DeltaOptions, *, axis: int
+) -> list[jax.Array]:
+    """Normalised, scaled, and repeated for the value heads."""
+    if options.normalize:
+        query, key = (
+            x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
+        )
+    return [jnp.repeat(x, heads // x.shape[axis], axis) for x in (options.scale * query, key)]
 
 
 def log_decay_of(gate: jax.Array, block: DeltaInputs, lower_bound: float | None) -> jax.Array:

@@ -60,12 +60,13 @@ def as_utf8(text: str, where: str) -> bytes:
 
 
 def _example(row: Any, kinds: Sequence[tuple[str, ...]], only_text: bool) -> Example:
-    wanted = " or ".join(" and ".join(map(json.dumps, kind)) for kind in kinds)
     if not isinstance(row, dict):
-        raise ValueError(f"expected an object with {wanted}, got {type(row).__name__}.")
+        raise ValueError(f"expected an object with {_named(*kinds)}, got {type(row).__name__}.")
     present = [kind for kind in kinds if all(row.get(name) is not None for name in kind)]
     if not present:
-        raise ValueError(f"expected an object with {wanted}; {_has(row)}. --field names another.")
+        raise ValueError(
+            f"expected an object with {_named(*kinds)}; {_has(row)}. --field names another."
+        )
     if len(present) > 1 and not only_text:
         both = " and ".join(json.dumps(kind[0]) for kind in present)
         raise ValueError(f"the row has both {both}. Choose with --field.")
@@ -81,8 +82,12 @@ def _example(row: Any, kinds: Sequence[tuple[str, ...]], only_text: bool) -> Exa
             return Chat([*map(_message, messages)], _tools(row), 0)
         case [list(prompt), list(completion)]:
             return Chat([*map(_message, prompt + completion)], _tools(row), len(prompt))
-    names, types = " and ".join(map(json.dumps, present[0])), [type(x).__name__ for x in values]
+    names, types = _named(present[0]), [type(x).__name__ for x in values]
     raise ValueError(f"{names} must be text or lists of messages, got {' and '.join(types)}.")
+
+
+def _named(*kinds: tuple[str, ...]) -> str:
+    return " or ".join(" and ".join(map(json.dumps, kind)) for kind in kinds)
 
 
 def _has(row: dict[str, Any]) -> str:
