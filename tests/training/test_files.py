@@ -77,6 +77,7 @@ def test_a_folder_gives_its_data_in_order(tmp_path):
     want = "a.parquet", "b/part-1.json.gz", "b/part-2.jsonl", "c.txt"
     assert examples(tmp_path) == [*map(Text, want)]
     assert len(find_files([tmp_path], None, [tmp_path / "b"])) == 2
+    assert len(find_files([tmp_path / "b"], None, [tmp_path])) == 2  # As with `b --out .`
 
 
 def test_other_fields(tmp_path):

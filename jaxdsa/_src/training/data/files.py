@@ -93,11 +93,12 @@ class DataFile(NamedTuple):
 def find_files(
     paths: Sequence[pathlib.Path], format: str | None, apart: Sequence[pathlib.Path] = ()
 ) -> list[DataFile]:
-    """Folders give their files by name, but for those that are, or are in, one of `apart`."""
+    """Folders give their files by name, without what lies within them and is `apart`."""
     found = []
     for path in paths:
         if path.is_dir():
-            found += _files_in(path, [other.resolve() for other in apart])
+            within = [x.resolve() for x in apart if x.resolve().is_relative_to(path.resolve())]
+            found += _files_in(path, within)
         elif path.exists() and not path.is_file():
             raise ValueError(f"{path}: a pipe cannot be read again. Save its text to a file.")
         else:
