@@ -52,6 +52,16 @@ class DeltaInputs(NamedTuple):
         return len(self.gate.shape) > len(self.beta.shape)
 
 
+class StepInputs(NamedTuple):
+    """One token for each value head, in the state's type. Padding has decay 1 and the rest 0."""
+
+    query: Any  # [B, H, K], normalised and scaled.
+    key: Any
+    decay: Any  # [B, H, K]
+    value: Any  # [B, H, V]
+    beta: Any  # [B, H]
+
+
 class DeltaOptions(NamedTuple):
     scale: float
     normalize: bool
@@ -91,6 +101,9 @@ class DeltaBackend(Protocol[Prepared]):
         options: DeltaOptions,
     ) -> tuple[DeltaInputs, jax.Array]:
         """The gradients of the inputs and of the entering state."""
+
+    def step(self, inputs: StepInputs, state: jax.Array, /) -> tuple[jax.Array, jax.Array]:
+        """The output [B, H, V] and the next state, which can take the first one's memory."""
 
     def summarize(
         self, inputs: DeltaInputs, prepared: Prepared, /, *, options: DeltaOptions

@@ -169,7 +169,6 @@ class DeltaLayer(CachingLayer):
             backend=plan,
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
             returns_state=state is not None,
-            is_step=state is not None and x.shape[1] == 1,
         )
         gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)
         return project(self.o_proj, gated), final

@@ -15,6 +15,7 @@ from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
 from jaxdsa._src.ops.attention import xla
 from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
+from tests import step_support as steps
 from tests.delta_support import check_delta, delta_case
 from tests.dense_support import check_dense, dense_case
 from tests.experts_support import check_experts
@@ -264,6 +265,11 @@ def test_delta_summaries(kind):
 
     got, want = (summaries(backend, inputs, case.cotangent) for backend in (delta_rule, xla))
     assert_close(got, want, KERNELS.tolerance)
+
+
+@pytest.mark.parametrize("check", steps.CHECKS)
+def test_a_decoding_step(check):
+    check(KERNELS, 1)
 
 
 def test_experts():

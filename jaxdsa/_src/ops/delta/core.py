@@ -45,7 +45,6 @@ def recur(
     backend: DeltaBackend[Any],
     options: DeltaOptions,
     returns_state: bool = False,
-    is_step: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
     """`tokens` are query, key, value, gate and beta; `gate_parameters` are a_log and dt_bias."""
     shards, there, back = in_whole_pieces(shards)
@@ -63,10 +62,7 @@ def recur(
     )
     inputs = DeltaInputs._make((*tokens, *gate_parameters, roles_of(segment_ids)))
     arrays = varying_like((inputs, state.astype(wide), segment_ids), shards.rank)
-    if is_step:
-        out, final = single_step(*arrays[:2], options)
-    else:
-        out, final = _recur(chain, backend, options, *arrays)
+    out, final = _recur(chain, backend, options, *arrays)
     return back(shards.join_pieces(out)), chain.last(final) if returns_state else None
 
 
@@ -105,7 +101,10 @@ def _forward(
             lambda x: checkpoint_name(x, remat.ENTERING_STATES),
             chain.entering_states(summary, segment_ids, state),
         )
-    out, final = backend.forward(inputs, prepared, state, options=options)
+    if links is None and segment_ids.shape[1] == 1:
+        out, final = single_step(backend, inputs, state, options)
+    else:
+        out, final = backend.forward(inputs, prepared, state, options=options)
     # With a decay per channel, what was prepared is as large as the inputs.
     kept = None if inputs.per_channel else prepared
     return (checkpoint_name(out, remat.OUTPUT), final), (inputs, kept, state, links)

@@ -20,6 +20,7 @@ from jaxdsa._src.contracts.delta import (
     NORM_EPSILON,
     DeltaInputs,
     DeltaOptions,
+    StepInputs,
 )
 from jaxdsa._src.sequence.documents import PADDING, RESTARTS
 
@@ -89,6 +90,17 @@ def backward(
 
     d_out = jnp.where(inputs.roles[:, :, None, None] == PADDING, 0, d_out)
     return jax.vjp(run, inputs._replace(roles=None), state)[1]((d_out, d_final))
+
+
+def step(inputs: StepInputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    query, key, decay, value, beta = inputs
+    # One pass reads the state, and one updates it in place. XLA would fuse them into a copy.
+    probes = lax.optimization_barrier((key * decay, query * decay))
+    recalled, out = ((x[..., None] * state).sum(axis=2) for x in probes)
+    v_new = beta[..., None] * (value - recalled)
+    out += (query * key).sum(axis=-1, keepdims=True) * v_new
+    state, decay, key, v_new, out = lax.optimization_barrier((state, decay, key, v_new, out))
+    return out, state * decay[..., None] + key[..., None] * v_new[:, :, None]
 
 
 def summarize(inputs: DeltaInputs, prepared: None, *, options: DeltaOptions) -> jax.Array:

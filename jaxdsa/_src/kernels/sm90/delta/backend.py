@@ -6,15 +6,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.contracts.delta import CHUNK, DeltaInputs, DeltaOptions
+from jaxdsa._src.contracts.delta import CHUNK, DeltaInputs, DeltaOptions, StepInputs
 from jaxdsa._src.kernels.common.generation import beyond_limits
-from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.kernels.common.launch import (
+    fold_and_pad,
+    launches_kernels,
+    pad_to,
+    round_up,
+    unfold,
+)
 from jaxdsa._src.kernels.sm90.delta import scan
 from jaxdsa._src.kernels.sm90.delta.channel_gradients import channel_gradients
 from jaxdsa._src.kernels.sm90.delta.chunks import WIDTH, Padding, Prepared
 from jaxdsa._src.kernels.sm90.delta.head_gradients import head_gradients
 from jaxdsa._src.kernels.sm90.delta.prepare import prepare_chunks
+from jaxdsa._src.kernels.sm90.delta.step import update_states
 from jaxdsa._src.kernels.sm90.delta.steps import Operands
+from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.documents import PADDING
 
 
@@ -68,6 +76,15 @@ def backward(
         None,
     )
     return DeltaInputs._make(gradients), _from_kernel(d_state, state)
+
+
+@launches_kernels
+def step(inputs: StepInputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def fold(x: jax.Array) -> jax.Array:
+        return fold_and_pad(x, *(round_up(size, TILE) for size in x.shape[2:]))
+
+    out, updated = update_states(jax.tree.map(fold, inputs), fold(state))
+    return unfold(out, inputs.value.shape), unfold(updated, state.shape)
 
 
 @launches_kernels

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.generation import beyond_limits
@@ -12,11 +13,14 @@ from jaxdsa._src.kernels.sm90.dense.backward_dkv import MOST_CHANNELS, WIDEST_WI
 from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands, query_gradients
 from jaxdsa._src.kernels.sm90.dense.forward import attend_ranges
 from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
+from jaxdsa._src.kernels.sm90.dense.step import attend_splits
+from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
 from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 
 WIDEST_HEAD = 256
+_STEP_BLOCKS_PER_SM = 4
 
 
 def declines(dtype: Any, *, key_dim: int, value_dim: int) -> str | None:
@@ -33,9 +37,32 @@ def forward(
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
+    if query.shape[1] == 1 and query.shape[2] <= TILE * key.shape[2]:
+        return _step(query, key, value, ranges, sinks.astype(jnp.float32), scale)
     folded = fold(query), fold(key), fold(value), fold_ranges(ranges, key.shape[1])
     out, lse = attend_ranges(*folded, sinks.astype(jnp.float32), scale)
     return unfold(out, (*query.shape[:3], value.shape[3])), unfold(lse.T, query.shape[:3])
+
+
+def _step(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    ranges: Ranges,
+    sinks: jax.Array,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    (batch, keys, key_heads, dim), heads, value_dim = key.shape, query.shape[2], value.shape[3]
+    group, splits = heads // key_heads, split_count(batch * key_heads, keys, _STEP_BLOCKS_PER_SM)
+    key, value = (
+        fold(x, TILE).reshape(batch, -1, key_heads, round_up(x.shape[3], TILE))
+        for x in (key, value)
+    )
+    query = query.reshape(batch, key_heads, group, dim)
+    query = pad_to(query, batch, key_heads, round_up(group, 8), key.shape[3])
+    out, lse = attend_splits(query, key, value, split_range(ranges, splits), scale)
+    out, lse = (lax.collapse(x[:, :, :, :group], 2, 4) for x in (out[..., :value_dim], lse))
+    return merge_splits(out, lse, sinks)
 
 
 @launches_kernels

@@ -48,16 +48,20 @@ class _Smem(NamedTuple):
     values: Stages
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     top: jax.Array  # Of the logits so far, in base 2.
     total: jax.Array
 
-    def step(self, s: jax.Array, scale: float) -> tuple["_Softmax", jax.Array, jax.Array]:
+    @classmethod
+    def empty(cls) -> "Softmax":
+        return cls(full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW))
+
+    def step(self, s: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
         """Also gives P, and the factor for what was summed before."""
         top = jnp.maximum(self.top, s.max(axis=1) * (scale * LOG2_E))
         p = jnp.exp2(s * (scale * LOG2_E) - across_columns(top, s.shape[1]))
         rescale = jnp.exp2(self.top - top)
-        return _Softmax(top, self.total * rescale + p.sum(axis=1)), p, rescale
+        return Softmax(top, self.total * rescale + p.sum(axis=1)), p, rescale
 
 
 def attend_ranges(
@@ -133,7 +137,7 @@ def _slice(part: int) -> Any:
 
 def _mainloop(
     smem: _Smem, walk: Walk, consumer: jax.Array, scale: float
-) -> tuple[jax.Array, _Softmax]:
+) -> tuple[jax.Array, Softmax]:
     """O before it is normalised."""
     keys, values, dtype = smem.keys, smem.values, smem.query.dtype
     (_, tile, dim), value_dim = keys.buffers[0].shape, values.buffers[0].shape[2]
@@ -142,7 +146,7 @@ def _mainloop(
         (key,), query = keys.at(step), smem.query.at[walk.anew(consumer, step)]
         return [(query.at[i], transposed(key.at[:, _slice(i)])) for i in range(dim // TILE)]
 
-    def softmax_step(before: _Softmax, s: jax.Array, step: jax.Array) -> Any:
+    def softmax_step(before: Softmax, s: jax.Array, step: jax.Array) -> Any:
         keys.release(step)
         results = before.step(walk.masked(s, walk.tile(step), consumer), scale)
         # Without a branch here, ptxas would wait for P V before the softmax.
@@ -166,12 +170,11 @@ def _mainloop(
 
         o, top, total, following, rescale = pl.run_scoped(with_s, *accumulators(tile))
         values.release(step - 1)
-        return o * across_columns(rescale, value_dim), following.astype(dtype), _Softmax(top, total)
+        return o * across_columns(rescale, value_dim), following.astype(dtype), Softmax(top, total)
 
     first = jnp.int32(0)
     keys.arrival(first)
-    nothing = _Softmax(full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW))
-    softmax, p, _ = softmax_step(nothing, wgmma_sum(operands_of_s(first)), first)
+    softmax, p, _ = softmax_step(Softmax.empty(), wgmma_sum(operands_of_s(first)), first)
     start = full((TILE, value_dim), 0, ACC_LAYOUT), p.astype(dtype), softmax
     o, p, softmax = lax.fori_loop(1, walk.steps, one_step, start)
     o = wgmma_sum([(p, *values.wait(walk.steps - 1))], plus=o)

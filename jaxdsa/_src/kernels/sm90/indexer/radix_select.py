@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.indexer.scores import KEY_ALIGNMENT
-from jaxdsa._src.kernels.sm90.tiles import TILE, load_small, sm_count
+from jaxdsa._src.kernels.sm90.tiles import load_small, sm_count
 
 _BLOCKS_PER_SM = 4
 _DIGIT_BITS = ptx.SCAN_TILE.bit_length() - 1  # The histogram is one scan tile.
@@ -36,11 +36,11 @@ class Best(NamedTuple):
 class Candidates(NamedTuple):
     """Each query's newly scored keys."""
 
-    ranks: Any  # [64, columns]. Query n has its ranks in row n % 64.
+    ranks: Any  # [R, columns]. Query n has its ranks in row n % R.
     rows: Any  # [S]: each key's row in the original order.
     start: Any  # [N]: the range of keys.
     stop: Any
-    shift: Any  # [N / 64]: what to add to a key's number to get its column. A multiple of 16.
+    shift: Any  # [N / R]: what to add to a key's number to get its column. A multiple of 16.
 
 
 class _Tile(NamedTuple):
@@ -104,9 +104,8 @@ def keep_best(
 def _sweep_of(new: Candidates, old: Best | None, query: jax.Array) -> tuple[Sweep, Any]:
     """A fold over one query's candidates, and how many there are."""
     start, stop = new.start[query], new.stop[query]
-    sources: list[tuple[Any, ...]] = [
-        (new.ranks.at[lax.rem(query, TILE)], new.shift[lax.div(query, TILE)], new.rows, start, stop)
-    ]
+    tile, place = lax.div(query, new.ranks.shape[0]), lax.rem(query, new.ranks.shape[0])
+    sources: list[tuple[Any, ...]] = [(new.ranks.at[place], new.shift[tile], new.rows, start, stop)]
     if old is not None:
         sources.append((old.ranks.at[query], 0, old.rows.at[query], 0, old.count[query]))
 

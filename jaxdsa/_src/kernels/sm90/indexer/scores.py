@@ -113,7 +113,7 @@ def score_patches(
                 if key_scales is not None:
                     scores *= down_rows(load_small(key_scales.at[keys], PER_COLUMN), TILE)
                 store_small(
-                    ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], _radix_key(scores)
+                    ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], radix_key(scores)
                 )
 
     return plgpu.kernel(
@@ -161,7 +161,7 @@ def _score(
     return lax.fori_loop(0, weights.shape[0], add_head, full((TILE, _KEYS_EACH), 0, ACC_LAYOUT))
 
 
-def _radix_key(scores: jax.Array) -> jax.Array:
+def radix_key(scores: jax.Array) -> jax.Array:
     """Unsigned integers that fall as scores rise. Both zeros tie, and so do NaN and -inf."""
     lowest = float(jnp.finfo(jnp.float32).min)
     scores = jnp.where(scores == 0, 0.0, jnp.where(scores > lowest, scores, lowest))

@@ -1,5 +1,6 @@
 """`TopkBackend` on Hopper: which patches to score, and as many at a time as fit."""
 
+import math
 from typing import Any
 
 import jax
@@ -17,14 +18,17 @@ from jaxdsa._src.kernels.sm90.indexer.scores import (
     Patches,
     score_patches,
 )
+from jaxdsa._src.kernels.sm90.indexer.step import MOST_HEADS, score_splits
 from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
+from jaxdsa._src.kernels.sm90.splits import split_count, split_range
 from jaxdsa._src.kernels.sm90.tiles import TILE
-from jaxdsa._src.sequence.selection import Selection, sort_rows
+from jaxdsa._src.sequence.selection import Ranges, Selection, first_rows, sort_rows
 
 WIDEST_INDEX_KEY = 128
 # Room for scores. One tile of queries always gets what it needs.
 _MOST_BYTES = 720_000_000
 _BYTES_PER_TOKEN = 24_000
+_STEP_BLOCKS_PER_SM = 4
 
 
 def declines(dtype: Any, *, index_dim: int) -> str | None:
@@ -49,6 +53,8 @@ def select(
     topk: int,
 ) -> Best:
     batch, tokens, heads, dim = query.shape
+    if tokens == 1 and best is None and heads <= MOST_HEADS:
+        return _step(query, key, weights, key_scales, slots, key_rows, topk)
     queries, dim = round_up(batch * tokens, TILE), round_up(dim, 128 // query.dtype.itemsize)
     keys = (
         round_up(batch * key.shape[1], KEY_ALIGNMENT) + SCAN_TILE
@@ -101,6 +107,54 @@ def select(
         for ref in (ranks, rows)
     )
     return Best(*results, jnp.minimum(count, topk))  # type: ignore[call-arg]
+
+
+def _step(
+    query: jax.Array,
+    key: jax.Array,
+    weights: jax.Array,
+    key_scales: jax.Array | None,
+    slots: Ranges,
+    key_rows: jax.Array,
+    topk: int,
+) -> Best:
+    """A block selects from each split of a long row, and then one from what those have kept."""
+    batch, keys = len(key), round_up(key.shape[1], TILE)
+    heads, dim = round_up(query.shape[2], 8), round_up(key.shape[2], 128 // key.dtype.itemsize)
+
+    def per_key(x: jax.Array, *sizes: int) -> jax.Array:
+        return fold_batch(pad_to(x, batch, keys, *sizes))
+
+    start, stop = (bound + first_rows(batch, keys) for bound in slots)
+    ranks = score_splits(
+        pad_to(query[:, 0], batch, heads, dim),
+        per_key(key, dim),
+        pad_to(weights[:, 0].astype(jnp.float32), batch, heads),
+        jax.tree.map(per_key, key_scales),
+        split_range((start, stop), split_count(batch, keys, _STEP_BLOCKS_PER_SM)),
+    )
+    rows = pad_to(per_key(key_rows), len(ranks))
+    if (splits := math.isqrt(keys // max(topk, SCAN_TILE))) > 2:
+        start, stop = split_range((start, stop), splits, shortest=topk)
+        ranks, rows = (x.ravel() for x in _best_of_ranges(ranks, rows, start, stop, topk))
+        kept = jnp.minimum(stop - start, topk).sum(axis=1, keepdims=True)
+        start = first_rows(batch, splits * topk)
+        stop = start + kept
+    rows = _best_of_ranges(ranks, rows, start, stop, topk)[1]
+    return Best(None, rows[:batch, None], jnp.minimum(stop - start, topk))
+
+
+def _best_of_ranges(
+    ranks: jax.Array, rows: jax.Array, start: jax.Array, stop: jax.Array, topk: int
+) -> tuple[jax.Array, jax.Array]:
+    """Ranks and rows [ranges, topk], and so many more that a scan tile may overshoot."""
+    shape = start.size + pl.cdiv(SCAN_TILE, topk), topk
+    kept = jax.new_ref(lax.empty(shape, jnp.uint32)), jax.new_ref(jnp.full(shape, -1, jnp.int32))
+    new = Candidates(
+        ranks[None], rows, start.ravel(), stop.ravel(), jnp.zeros(start.size, jnp.int32)
+    )
+    keep_best(new, None, jnp.array([0, start.size]), *kept, topk=topk)
+    return jax.freeze(kept[0]), jax.freeze(kept[1])
 
 
 def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:

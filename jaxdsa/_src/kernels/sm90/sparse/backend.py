@@ -21,6 +21,7 @@ from jaxdsa._src.kernels.sm90.sparse.backward_p_ds import compute_p_ds
 from jaxdsa._src.kernels.sm90.sparse.forward import attend
 from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
 from jaxdsa._src.kernels.sm90.tiles import TILE, sm_count
 from jaxdsa._src.sequence.selection import Selection
 
@@ -49,6 +50,11 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     batch, tokens, heads, dim = query.shape
     all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
+    splits = split_count(batch * all_heads // TILE, most_steps(selection) * TILE, 1)
+    if tokens == 1 and splits > 1:  # Each split of the keys becomes a token.
+        query, angles = jax.tree.map(lambda x: x.repeat(splits, axis=1), (query, inverse_angles))
+        given = query, kv, _split(selection, splits), jnp.full_like(sinks, -jnp.inf), angles
+        return merge_splits(*forward(*given, scale=scale, value_dim=value_dim), sinks)
     out, lse = attend(
         fold_and_pad(query, all_heads, all_dim),
         fold_and_pad(kv, all_dim),
@@ -111,6 +117,14 @@ def backward(
         unfold(d_kv, kv_shape),
         unfold(jax.freeze(do_dot_o), query_shape[:3]),
     )
+
+
+def _split(selection: Selection, splits: int) -> Selection:
+    if (indices := selection.indices) is not None:
+        slots = round_up(indices.shape[2], splits * TILE)
+        indices = pad_to(indices, len(indices), 1, slots, fill=-1).reshape(len(indices), splits, -1)
+    ranges = tuple(split_range(bounds, splits) for bounds in selection.ranges)
+    return Selection(indices, ranges, longest_ranges=selection.longest_ranges)
 
 
 def _padded_sizes(heads: int, dim: int, value_dim: int) -> tuple[int, int, int]:

@@ -1,0 +1,89 @@
+"""What the kernels of a decoding step share. One query cannot fill the GPU, so its keys are split.
+
+The number of splits is fixed, and their bounds follow the keys that the query sees.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.sm90.tiles import LOWEST, TILE, sm_count, swizzled_smem
+from jaxdsa._src.sequence.selection import Ranges
+
+State = TypeVar("State")
+
+
+def split_count(queries: int, keys: int, blocks_per_sm: int) -> int:
+    """No split is shorter than two tiles, if the query sees all `keys`."""
+    return max(1, min(blocks_per_sm * sm_count() // queries, keys // (2 * TILE)))
+
+
+def split_range(ranges: Ranges, splits: int, shortest: int = 0) -> Ranges:
+    """[B, 1] to [B, splits], which meet at whole tiles.
+
+    A split has fewer than `shortest` keys only if the later ones have none.
+    """
+    start, stop = ranges
+    origin = start & -TILE
+    length = jnp.maximum(pl.cdiv(stop - origin, splits * TILE), pl.cdiv(shortest, TILE) + 1) * TILE
+    bounds = jnp.clip(origin + length * jnp.arange(splits + 1)[None], start, stop)
+    return bounds[:, :-1], bounds[:, 1:]
+
+
+def merge_splits(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[B, splits, H, Dv] and [B, splits, H] to one split. Only the output counts `sinks` [B, H]."""
+    top = lse.max(axis=1, keepdims=True, initial=LOWEST)
+    weights = jnp.exp(lse - top)
+    total = weights.sum(axis=1, keepdims=True)
+    factor = jnp.where(total == 0, 0, 1 / (total + jnp.exp(sinks[:, None] - top)))
+    merged = (out * weights[..., None]).sum(axis=1, keepdims=True) * factor[..., None]
+    return merged.astype(out.dtype), top + jnp.log(total)
+
+
+class Prefetched(NamedTuple):
+    """Tiles that a block of one warpgroup loads by TMA, some steps before it uses them."""
+
+    buffers: list[Ref]
+    full_barriers: Ref
+
+    @classmethod
+    def scratch(cls, stages: int, dtype: Any, *widths: int) -> Any:
+        buffers = [swizzled_smem((stages, TILE, width), dtype) for width in widths]
+        return cls(buffers, plgpu.Barrier(num_arrivals=len(widths), num_barriers=stages))
+
+    def fold(
+        self,
+        visit: Callable[..., State],
+        state: Callable[[], State],
+        sources: Callable[[Any], Sequence[Ref]],
+        start: jax.Array,
+        stop: jax.Array,
+    ) -> State:
+        """`visit(state, first_row, *tiles)`, over the tiles that cover the rows `[start, stop)`.
+
+        The first state is made once the first loads are under way.
+        """
+        stages, first = self.buffers[0].shape[0], lax.div(start, TILE)
+        steps = jnp.where(start < stop, lax.div(stop + TILE - 1, TILE) - first, 0)
+
+        def load(step: jax.Array) -> None:
+            stage, rows = lax.rem(step, stages), pl.ds((first + step) * TILE, TILE)
+            for source, buffer in zip(sources(rows), self.buffers, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.full_barriers.at[stage])
+
+        def one_step(step: jax.Array, state: State) -> State:
+            stage = lax.rem(step, stages)
+            plgpu.barrier_wait(self.full_barriers.at[stage])
+            state = visit(state, (first + step) * TILE, *(x.at[stage] for x in self.buffers))
+            plgpu.commit_smem()  # Every warp is done with the stage.
+            pl.when(step + stages < steps)(lambda: load(step + stages))
+            return state
+
+        pl.loop(0, jnp.minimum(steps, stages))(load)
+        return lax.fori_loop(0, steps, one_step, state())
