@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import profiler
 
 BF16_TOLERANCE = 1e-2
 _OUR_KERNELS = re.compile(
-    r"(sparse_attention|dense_attention|experts|indexer|delta|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
+    r"(sparse_attention|dense_attention|experts|indexer|delta|elementwise|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
 )
 
 
@@ -102,14 +102,23 @@ def temporary_gigabytes(compiled):
     return compiled.memory_analysis().temp_size_in_bytes / 1e9
 
 
-def report_kernels(compiled, *arguments):
-    """One run's time on the device, by kernel."""
+def kernel_times(function, *arguments):
+    """One run's kernels, with their milliseconds."""
+
+    def run():
+        return function(*arguments)
+
+    run.trace = run.lower = run  # Else the profiler wraps it in `jit`.
+    return profiler.measure(run, aggregate=False)()[1]
+
+
+def report_kernels(function, *arguments, steps=1):
     totals = collections.Counter()
-    for name, duration in profiler.measure(compiled, aggregate=False)(*arguments)[1]:
+    for name, duration in kernel_times(function, *arguments):
         if ours := _OUR_KERNELS.search(name):
             totals[ours[0]] += duration
         else:
             is_product = re.search("gemm|nvjet|cutlass", name)
             totals["XLA's matrix products" if is_product else "XLA's other kernels"] += duration
     for name, duration in totals.most_common():
-        report(f"  {name}", f"{duration:8.2f} ms")
+        report(f"  {name}", f"{duration / steps:8.3f} ms")

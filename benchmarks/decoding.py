@@ -4,25 +4,24 @@ python benchmarks/decoding.py [qwen3-0.6b] [qwen3.5-2b] [layers] [replay]
 """
 
 import dataclasses
+import functools
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import announce, check, milliseconds, normal, report, report_kernels
-from flax import nnx
-from published_layer import TWO_RUNS_TOLERANCE
+from common import BF16_TOLERANCE, announce, check, milliseconds, normal, report, report_kernels
+from published_layer import CONFIG, TWO_RUNS_TOLERANCE, new_layer, with_xla_twin
 from published_models import fresh_model
 
 import jaxdsa
+from jaxdsa import reference
 from jaxdsa._src.generation import loop
 from jaxdsa._src.generation.sampling import Sampler
-from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.models.blocks import Choices
-from jaxdsa.nnx import DeepSeekSparseAttentionConfig, GatedDeltaNetConfig, generate
+from jaxdsa.nnx import generate
 
-CACHED, STEPS, PROMPT = 4096, 64, 32_768
+CACHED, STEPS, ROOM, PROMPT = 4096, 64, 1024, 32_768
 GREEDY, NO_STOPS = Sampler.of(0, None, 1, None), np.zeros(0, np.int32)
 
 
@@ -43,25 +42,42 @@ def forward(model, tokens):
 
 def after_reading(decoder, prompts):
     batch, length = prompts.shape
-    state = loop.first_state(decoder, np.zeros(batch, bool), length + 2 * STEPS, 2 * STEPS, False)
+    state = loop.first_state(decoder, np.zeros(batch, bool), length + ROOM, ROOM, False)
     piece = min(length, PROMPT // batch)
     for part in np.split(prompts, length // piece, axis=1):
         state = loop.read(decoder, state, part, np.full(batch, piece, np.int32))
     return state
 
 
+def report_steps(name, function, state):
+    """`function` takes `STEPS` steps on the device, as `generate` does. Gives the last state."""
+
+    def run():
+        nonlocal state
+        state = function(state)
+        return state
+
+    jax.block_until_ready(run())
+    report(name, f"{milliseconds(run) / STEPS:8.3f} ms")
+    report_kernels(run, steps=STEPS)
+    return state
+
+
 def time_model(name):
     model = fresh_model(name, param_dtype="bfloat16")
     decoder = loop.prepared(model)
+
+    def write(state):
+        return loop.write(decoder, state, GREEDY, NO_STOPS, state.step + STEPS)
+
     for batch in 1, 32:
         state = after_reading(decoder, prompts := tokens_for(model, batch, CACHED))
-        state = jax.block_until_ready(loop.write(decoder, state, GREEDY, NO_STOPS, STEPS))
-        start = time.perf_counter()
-        state = jax.block_until_ready(loop.write(decoder, state, GREEDY, NO_STOPS, 2 * STEPS))
-        elapsed = 1e3 * (time.perf_counter() - start) / STEPS
-        whole = np.c_[prompts[:1], state.written.tokens[:1]]
-        check(state.written.log_probs[0], log_probs(model, whole)[0, CACHED - 1 : -1])
-        report(f"{name}, batch {batch}, a step", f"{elapsed:8.2f} ms")
+        state = report_steps(f"{name}, batch {batch}, a step", write, state)
+        if state.step > ROOM:
+            raise SystemExit("The cache was full before the last step.")
+        whole = np.c_[prompts[:1], state.written.tokens[:1, :STEPS]]
+        check(state.written.log_probs[0, :STEPS], log_probs(model, whole)[0, CACHED - 1 : -1])
+        del state
     prompt = tokens_for(model, 1, PROMPT)
     check(after_reading(decoder, prompt).logits, forward(model, prompt), 0.1)
     times = milliseconds(after_reading, decoder, prompt), milliseconds(forward, model, prompt)
@@ -70,47 +86,66 @@ def time_model(name):
     )
 
 
-def time_layer(name, config, batch, cached):
-    def new(implementation):
-        options = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
-        return new_layer(config, implementation=implementation, **options)
+def time_steps(name, step, modules, new_state, inputs, tolerance):
+    """`step(module, state, x)` gives a state and an output. The second module judges the first."""
 
-    @jax.jit(donate_argnums=1)
-    def step(layer, cache):
+    @jax.jit(donate_argnums=1, compiler_options=loop.COMPILER_OPTIONS)
+    def run(module, state, inputs):
+        return jax.lax.scan(functools.partial(step, module), state, inputs)
+
+    check(*(run(module, new_state(), inputs)[1] for module in modules), tolerance)
+    report_steps(name, lambda carry: run(modules[0], carry[0], inputs), (new_state(), None))
+
+
+def time_delta_rule(batch=128, heads=32):
+    def step(operation, state, x):
+        *tokens, gate, beta = x
+        gates = {"log_decay": jax.nn.log_sigmoid(gate) / 16, "beta": jax.nn.sigmoid(beta)}
+        options = {"normalize_qk": True, "return_final_state": True}
+        return operation(*tokens, initial_state=state, **gates, **options)[::-1]
+
+    inputs = [normal(seed, (STEPS, batch, 1, heads, 128)) for seed in range(3)]
+    inputs += [normal(seed, (STEPS, batch, 1, heads), jnp.float32) for seed in range(3, 5)]
+    both = [jax.tree_util.Partial(module.gated_delta_rule) for module in (jaxdsa, reference)]
+    state = functools.partial(normal, 5, (batch, heads, 128, 128), jnp.float32)
+    time_steps(f"GDN, {heads} heads, batch {batch}", step, both, state, inputs, BF16_TOLERANCE)
+
+
+def time_sparse_layer(batch=8, cached=2**17):
+    """The judge's selection may differ by a few near ties."""
+
+    def step(layer, cache, x):
         y, _, after = layer.extend(x, cache)
-        return y, dataclasses.replace(after, lengths=cache.lengths)
+        return dataclasses.replace(after, lengths=cache.lengths), y
 
+    @jax.jit
     def filled():
-        cache = jax.tree.map(
-            lambda x: normal(0, x.shape).astype(x.dtype), layer.init_cache(batch, cached + 1)
-        )
+        cache = jax.tree.map(lambda x: normal(0, x.shape), layer.init_cache(batch, cached + 1))
         return dataclasses.replace(cache, lengths=jnp.full(batch, cached, jnp.int32))
 
-    layer, x = new(None), normal(1, (batch, 1, config.hidden_size))
-    y, cache = step(layer, filled())
-    check(y, step(new("xla"), filled())[0], 10 * TWO_RUNS_TOLERANCE)  # A few near ties may differ.
+    layer, inputs = jax.jit(new_layer)(), normal(1, (STEPS, batch, 1, CONFIG.hidden_size))
+    name, both = f"A V3.2 layer, {cached} cached, batch {batch}", with_xla_twin(layer)
+    time_steps(name, step, both, filled, inputs, 10 * TWO_RUNS_TOLERANCE)
 
-    def run():
-        nonlocal cache
-        y, cache = step(layer, cache)
-        return y
 
-    report(name, f"{milliseconds(run):8.3f} ms")
-    run.trace = run.lower = run  # Else the profiler wraps it in `jit`.
-    report_kernels(run)
+def time_experts():
+    """The judge takes each token beside five copies, and so by the grouped products."""
+
+    def step(module, _, x):
+        block, rows = module
+        copies = x * rows[:, :, None].astype(x.dtype)
+        return None, block(copies, rows, None, None)[0][:1]
+
+    model = fresh_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8})
+    block, inputs = loop.prepared(model).blocks[0].mlp, normal(0, (STEPS, 1, 1, 2048))
+    both = [(block, jnp.ones((rows, 1), jnp.int32)) for rows in (1, 6)]
+    time_steps("Qwen3.5-35B's experts, batch 1", step, both, lambda: None, inputs, BF16_TOLERANCE)
 
 
 def time_layers():
-    time_layer("Qwen3.5-35B's GDN layer, batch 128", GatedDeltaNetConfig.qwen3_5_35b(), 128, 1)
-    time_layer(
-        "A V3.2 layer, 128K cached, batch 8", DeepSeekSparseAttentionConfig.deepseek_v32(), 8, 2**17
-    )
-    model = fresh_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8})
-    block, x = loop.prepared(model).blocks[0].mlp, normal(0, (1, 2, 2048))
-    run = jax.jit(lambda block, x: block(x, jnp.ones(x.shape[:2], jnp.int32), None, None)[0])
-    check(run(block, first := x[:, :1]), run(block, x)[:, :1])
-    report("Qwen3.5-35B's expert block, batch 1", f"{milliseconds(run, block, first):8.3f} ms")
-    report_kernels(run, block, first)
+    time_delta_rule()
+    time_sparse_layer()
+    time_experts()
 
 
 def compare_replay():

@@ -3,15 +3,23 @@
 Arguments name the programs to run; by default all do.
 """
 
+import dataclasses
 import functools
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import jaxdsa
+from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
+from jaxdsa.nnx import (
+    DeepSeekSparseAttentionConfig,
+    GatedDeltaNetConfig,
+    GroupedQueryAttentionConfig,
+)
 
 TOKENS = 150
 IDS = np.repeat(np.int32([[1, 0, 2]]), [77, 3, 70], axis=1)
@@ -95,6 +103,24 @@ def delta_rule(heads, *channels):
     return jax.vmap(rank, axis_name="cp"), [x.reshape(2, 1, -1, *x.shape[2:]) for x in arrays]
 
 
+def layer(config):
+    """With the kernels around its attention."""
+    module = new_layer(config, dtype=jnp.bfloat16, implementation="mosaic_gpu", rngs=nnx.Rngs(0))
+    run = functools.partial(both_passes, lambda layer, x: layer(x, segment_ids=IDS)[0])
+    return run, (module, normal(config.hidden_size))
+
+
+def step(config):
+    def run(layer, x, lengths):
+        cache = dataclasses.replace(layer.init_cache(3, 20_000), lengths=lengths)
+        return layer.extend(x, cache)[0]
+
+    module, x = layer(config)[1]
+    return run, (module, x[0, :3, None], np.int32([0, 77, 19_999]))
+
+
+GROUPED, GDN = GroupedQueryAttentionConfig.qwen3_5_35b(), GatedDeltaNetConfig.qwen3_5_35b()
+SPARSE = dataclasses.replace(DeepSeekSparseAttentionConfig.deepseek_v32(), hidden_size=64)
 ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=np.float32))
 PROGRAMS = {
     "attention": lambda: attention(128, 576),
@@ -116,6 +142,11 @@ PROGRAMS = {
     # From 32 heads on, each backward scan has a launch of its own.
     "many_head_gdn": lambda: delta_rule(32),
     "many_head_kda": lambda: delta_rule(32, 128),
+    "grouped_layer": lambda: layer(GROUPED),
+    "gdn_layer": lambda: layer(GDN),
+    "dense_step": lambda: step(GROUPED),
+    "gdn_step": lambda: step(GDN),
+    "sparse_step": lambda: step(SPARSE),
 }
 
 if __name__ == "__main__":

@@ -17,6 +17,12 @@ def new_layer(**options):
     return DeepSeekSparseAttention(CONFIG, rngs=nnx.Rngs(0), **types, **options)
 
 
+def with_xla_twin(module):
+    twin = jax.tree.map(lambda x: x, module)
+    twin.implementation = "xla"
+    return module, twin
+
+
 def both_passes(layer, x, d_y, **packing):
     """The output with any captured share, and the gradients with the indexer's loss included."""
 

@@ -6,7 +6,6 @@ The last says what is recomputed.
 """
 
 import math
-import statistics
 import sys
 import time
 
@@ -21,8 +20,8 @@ from common import (
     report_kernels,
     temporary_gigabytes,
 )
-from published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
-from published_models import OPTIMIZER, fresh_model, loss_and_gradients, step
+from published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE, with_xla_twin
+from published_models import OPTIMIZER, fresh_model, step
 
 from jaxdsa._src.training.plan import REMAT
 
@@ -44,21 +43,22 @@ def time_step(name, tokens, remat):
     start = time.perf_counter()
     run = compile_step(model, tokens)
     report("compilation", f"{time.perf_counter() - start:8.0f} s")
-    state, losses, times = jax.jit(OPTIMIZER.init)(model), [], []
+    state, losses = jax.jit(OPTIMIZER.init)(model), []
     row = jax.random.randint(jax.random.key(0), (1, tokens), 0, model.config.vocab_size)
-    for _ in range(4):
-        start = time.perf_counter()
-        model, state, loss = jax.block_until_ready(run(model, state, row))
-        times.append(time.perf_counter() - start)
-        losses.append(float(loss))
+
+    def one_step():
+        nonlocal model, state
+        model, state, loss = run(model, state, row)
+        losses.append(loss)
+        return model
+
+    jax.block_until_ready(one_step())
+    elapsed = milliseconds(one_step)
     if not losses[-1] < losses[0] < math.log(model.config.vocab_size) + 1:
         raise SystemExit(f"The losses {losses} do not fall from that of a guess.")
     peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9
-    report(
-        f"{name}, {tokens} tokens", f"{1e3 * statistics.median(times[1:]):8.0f} ms, {peak:.1f} GB"
-    )
-    del state
-    report_kernels(jax.jit(loss_and_gradients, compiler_options=COMPILER_OPTIONS), model, row)
+    report(f"{name}, {tokens} tokens", f"{elapsed:8.0f} ms, {peak:.1f} GB")
+    report_kernels(one_step)
 
 
 def expert_passes(stacked, x, d_y):
@@ -74,8 +74,7 @@ def time_experts(tokens):
     model = fresh_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8})
     block, arrays = model.stacks[0].blocks[0].mlp, [normal(n, (1, tokens, 2048)) for n in range(2)]
     run = jax.jit(expert_passes).lower(block, *arrays).compile(COMPILER_OPTIONS)
-    plain = jax.tree.map(lambda x: x, block)
-    plain.implementation = "xla"
+    _, plain = with_xla_twin(block)
     slow = jax.jit(expert_passes).lower(plain, *arrays).compile(COMPILER_OPTIONS)
     check(run(block, *arrays), slow(plain, *arrays), TWO_RUNS_TOLERANCE)
     for name, program, module in ("kernels", run, block), ("XLA path", slow, plain):

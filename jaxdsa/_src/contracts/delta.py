@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
+
 Prepared = TypeVar("Prepared")
 
 CHUNK = 64
@@ -78,6 +80,10 @@ def check_lower_bound(name: str, bound: Any) -> float | None:
 
 class DeltaBackend(Protocol[Prepared]):
     """The chunked delta rule on one rank. States are float32 [B, H, K, V]."""
+
+    @property
+    def elementwise(self) -> ElementwiseBackend:
+        """For the work of a layer around this operation."""
 
     def declines(self, dtype: Any, *, key_dim: int, value_dim: int) -> str | None: ...
 

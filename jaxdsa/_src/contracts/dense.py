@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import jax
 
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.sequence.selection import Ranges
 
 
@@ -14,6 +15,10 @@ class DenseBackend(Protocol):
     query to the next. Rows that no query sees are finite, and so is all that `backward` is given
     for a query with no rows, apart from its LSE.
     """
+
+    @property
+    def elementwise(self) -> ElementwiseBackend:
+        """For the work of a layer around this operation."""
 
     def declines(self, dtype: Any, *, key_dim: int, value_dim: int) -> str | None: ...
 

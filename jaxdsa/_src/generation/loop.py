@@ -11,7 +11,7 @@ from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.layers.cache import Appending, Cache
 from jaxdsa._src.models.decoder import Decoder
 
-_COMPILER_OPTIONS = {
+COMPILER_OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,  # As in training, products go to cuBLAS,
     "xla_disable_hlo_passes": "dot-strength-reduction",  # those of a single token too.
     "xla_gpu_dot_merger_threshold_mb": 0,  # Joined products copy their weights at each step.
@@ -72,10 +72,10 @@ def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array)
     return state._replace(logits=logits, cache=cache, choices=choices)
 
 
-read = jax.jit(_read, donate_argnums=1, compiler_options=_COMPILER_OPTIONS)
+read = jax.jit(_read, donate_argnums=1, compiler_options=COMPILER_OPTIONS)
 
 
-@functools.partial(jax.jit, donate_argnums=1, compiler_options=_COMPILER_OPTIONS)
+@functools.partial(jax.jit, donate_argnums=1, compiler_options=COMPILER_OPTIONS)
 def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, until: Any) -> State:
     """Up to step `until`. The last token is read too, so that it has choices like any other."""
 

@@ -1,13 +1,11 @@
 """The short causal convolution of the delta rule layers."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.layers.base import Parts
+from jaxdsa._src.ops.elementwise.core import convolve
 
 
 class ShortConvolution(nnx.Module):
@@ -18,19 +16,8 @@ class ShortConvolution(nnx.Module):
         draw = nnx.initializers.lecun_normal()
         self.kernel = nnx.Param(draw(parts.rngs.params(), shape, parts.param_dtype))
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array) -> jax.Array:
-        """Both arguments start `width - 1` tokens before the result does."""
-        return _convolve(x, segment_ids, self.kernel[:, 0])
-
-
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Else every tap is kept, in float32.
-def _convolve(x: jax.Array, segment_ids: jax.Array, taps: jax.Array) -> jax.Array:
-    reach, wide = len(taps) - 1, wide_type(x.dtype)
-    own = segment_ids[:, reach:]
-    terms, same_document = [], own != 0
-    for first in range(reach, -1, -1):
-        tokens = slice(first, first + own.shape[1])
-        same_document &= segment_ids[:, tokens] == own
-        seen = jnp.where(same_document[..., None], x[:, tokens], 0)
-        terms.append(seen.astype(wide) * taps[None, None, first].astype(wide))
-    return jax.nn.silu(sum(terms)).astype(x.dtype)
+    def __call__(
+        self, x: jax.Array, segment_ids: jax.Array, backend: ElementwiseBackend
+    ) -> jax.Array:
+        """Both arrays start `width - 1` tokens before the result does."""
+        return convolve(backend, x, segment_ids, self.kernel[:, 0])

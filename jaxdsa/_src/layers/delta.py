@@ -1,9 +1,7 @@
 """The layers of the gated delta rule: Gated DeltaNet and Kimi Delta Attention."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +14,7 @@ from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.cache import Appending, CachingLayer, Slot
 from jaxdsa._src.layers.convolution import ShortConvolution
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.head_norms import normalise_heads
 from jaxdsa._src.layers.projections import project
 from jaxdsa._src.ops.delta.core import delta_backend, recur
 from jaxdsa._src.ops.implementation import Implementation
@@ -44,7 +43,7 @@ class _Sizes(NamedTuple):
 class DeltaLayer(CachingLayer):
     """A subclass has the projections of the decay and of the output's gate."""
 
-    _OUTPUT_ACTIVATION: ClassVar[Callable[[jax.Array], jax.Array]]
+    _OUTPUT_ACTIVATION: ClassVar[Literal["silu", "sigmoid"]]
 
     def __init__(
         self,
@@ -151,7 +150,9 @@ class DeltaLayer(CachingLayer):
         key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
         heads, (extended, extended_ids) = key_heads * sizes.heads // sizes.key_heads, with_halo
         query, key, value = (
-            convolve(project(projection, extended), extended_ids).reshape(*x.shape[:2], count, -1)
+            convolve(project(projection, extended), extended_ids, plan.elementwise).reshape(
+                *x.shape[:2], count, -1
+            )
             for projection, convolve, count in (
                 (self.q_proj, self.q_conv1d, key_heads),
                 (self.k_proj, self.k_conv1d, key_heads),
@@ -170,8 +171,9 @@ class DeltaLayer(CachingLayer):
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
             returns_state=state is not None,
         )
-        gated = _gated_norm(type(self)._OUTPUT_ACTIVATION, self.o_norm, out, output_gate)
-        return project(self.o_proj, gated), final
+        gate, activation = output_gate.reshape(out.shape), self._OUTPUT_ACTIVATION
+        out = normalise_heads(plan.elementwise, self.o_norm, out, gate=gate, activation=activation)
+        return project(self.o_proj, lax.collapse(out, 2)), final
 
 
 class GatedDeltaNet(DeltaLayer):
@@ -196,7 +198,7 @@ class GatedDeltaNet(DeltaLayer):
     config: GatedDeltaNetConfig
     _CONFIG = GatedDeltaNetConfig
     _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"a_proj": "_ H", "z_proj": "_ H"}
-    _OUTPUT_ACTIVATION = jax.nn.silu
+    _OUTPUT_ACTIVATION = "silu"
 
     @property
     def _sizes(self) -> _Sizes:
@@ -223,7 +225,7 @@ class KimiDeltaAttention(DeltaLayer):
     config: KimiDeltaAttentionConfig
     _CONFIG = KimiDeltaAttentionConfig
     _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"f_b_proj": "_ H", "g_b_proj": "_ H"}
-    _OUTPUT_ACTIVATION = jax.nn.sigmoid
+    _OUTPUT_ACTIVATION = "sigmoid"
 
     @property
     def _sizes(self) -> _Sizes:
@@ -251,10 +253,3 @@ def _initial_gate(sizes: _Sizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:
         return jnp.zeros(sizes.heads), jax.scipy.special.logit(step)
     rate = jax.random.uniform(rngs.params(), [sizes.heads], float, 1, 16)
     return jnp.log(rate), jnp.log(jnp.expm1(step))
-
-
-# Else its steps are kept, in float32.
-@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-def _gated_norm(activation: Any, norm: nnx.RMSNorm, out: jax.Array, gate: jax.Array) -> jax.Array:
-    wide = wide_type(out.dtype)
-    return (lax.collapse(norm(out), 2) * activation(gate.astype(wide))).astype(out.dtype)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.cache import Appending, CachingLayer, Slot
 from jaxdsa._src.layers.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
+from jaxdsa._src.layers.head_norms import normalise_heads
 from jaxdsa._src.layers.latent import LatentLayer
 from jaxdsa._src.layers.projections import project
 from jaxdsa._src.ops.attention.core import attention_options
@@ -21,7 +21,7 @@ from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, attend_to_r
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate
+from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies
 
 
 class DenseLayer(CachingLayer):
@@ -133,7 +133,7 @@ class GroupedQueryAttention(DenseLayer):
     def _attend(
         self, shards: Shards, x: jax.Array, ids: jax.Array, positions: jax.Array, plan: DenseOptions
     ) -> jax.Array:
-        query, keys, gate = self._heads(shards, x, positions)
+        query, keys, gate = self._heads(shards, x, positions, plan)
         return gate(attend_densely(shards, query, keys, ids, options=plan)[0])
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
@@ -146,14 +146,16 @@ class GroupedQueryAttention(DenseLayer):
     def _append(
         self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
     ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
-        query, (key, value), gate = self._heads(shards, x, new.positions)
+        query, (key, value), gate = self._heads(shards, x, new.positions, plan)
         keys, values = new.written(cached["keys"], key), new.written(cached["values"], value)
         visible = new.visible(keys.shape[1], window=plan.window)
         out = gate(attend_to_ranges(query, keys, values, visible, plan))
         y = project(self.o_proj, lax.collapse(out, 2))
         return y, AttentionAux(), {"keys": keys, "values": values}
 
-    def _heads(self, shards: Shards, x: jax.Array, positions: jax.Array) -> tuple[Any, Any, Any]:
+    def _heads(
+        self, shards: Shards, x: jax.Array, positions: jax.Array, plan: DenseOptions
+    ) -> tuple[Any, Any, Any]:
         """The queries, the keys and values, and what is done to the attention's output."""
         config, dim = self.config, self.config.head_dim
         query, key, value = (project(part, x) for part in (self.q_proj, self.k_proj, self.v_proj))
@@ -161,21 +163,20 @@ class GroupedQueryAttention(DenseLayer):
         query = query.reshape(*x.shape[:2], -1, dim * (1 + config.attn_output_gate))
         query, gate = jnp.split(query, [dim], axis=-1)
         key, value = (part.reshape(*x.shape[:2], -1, dim) for part in (key, value))
-        if config.qk_norm is not None:
-            query, key = self.q_norm(query), self.k_norm(key)
         frequencies = rope_frequencies(config.rotary_dim, config.rope_theta, config.rope_scaling)
         angles = rope_angles(positions, frequencies)
-
-        def turned(vectors: jax.Array) -> jax.Array:
-            rotary, plain = jnp.split(vectors, [config.rotary_dim], axis=-1)
-            rotary = rotary.astype(wide_type(x.dtype)) * config.rope_amplitude
-            rotary = rotate(rotary, angles, interleaved=False)
-            return jnp.concatenate([rotary.astype(x.dtype), plain.astype(x.dtype)], axis=-1)
+        rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * config.rope_amplitude
+        query, key = (
+            normalise_heads(
+                plan.backend.elementwise, getattr(self, name, None), part, rotation=rotation
+            )
+            for name, part in (("q_norm", query), ("k_norm", key))
+        )
 
         def gated(out: jax.Array) -> jax.Array:
             return out * jax.nn.sigmoid(gate) if config.attn_output_gate else out
 
-        return turned(query), (turned(key), value), gated
+        return query, (key, value), gated
 
 
 class MultiHeadLatentAttention(LatentLayer, DenseLayer):

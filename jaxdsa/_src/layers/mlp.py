@@ -55,7 +55,10 @@ class Mlp(Layer):
     def _apply(self, x: jax.Array) -> jax.Array:
         if not self.config.gated:
             return project(self.down_proj, jax.nn.gelu(project(self.up_proj, x)))
-        # Recomputed, or its float32 steps would be kept.
-        activate = jax.checkpoint(functools.partial(swiglu, limit=self.config.swiglu_limit))
-        hidden = activate(project(self.gate_proj, x), project(self.up_proj, x)).astype(x.dtype)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # Else its float32 steps are kept.
+        def activate(gate: jax.Array, up: jax.Array) -> jax.Array:
+            return swiglu(gate, up, self.config.swiglu_limit).astype(x.dtype)
+
+        hidden = activate(project(self.gate_proj, x), project(self.up_proj, x))
         return project(self.down_proj, hidden)

@@ -18,6 +18,7 @@ from jaxdsa._src.sequence.selection import Selection
 from tests import step_support as steps
 from tests.delta_support import check_delta, delta_case
 from tests.dense_support import check_dense, dense_case
+from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
 from tests.kernels.sm90 import twins
 from tests.support import (
@@ -270,6 +271,15 @@ def test_delta_summaries(kind):
 @pytest.mark.parametrize("check", steps.CHECKS)
 def test_a_decoding_step(check):
     check(KERNELS, 1)
+
+
+@pytest.mark.parametrize(("width", "pairs", "activation"), [(128, 64, None), (40, 3, "silu")])
+def test_heads(width, pairs, activation):
+    check_heads(KERNELS, (2, 17, 2, width), True, pairs, activation)
+
+
+def test_convolution():
+    check_convolution(KERNELS, segments([120, 1, -2, 8]), 7, 4)
 
 
 def test_experts():

@@ -175,14 +175,17 @@ def test_a_model_with_split_experts_lowers_to_their_kernels(tmp_path):
 
 @needs_new_jax
 @pytest.mark.parametrize(
-    ("family", "kernel"),
-    [("qwen3_next", "dense_attention_forward"), ("deepseek_v4", "sparse_attention_forward")],
+    ("family", "kernels"),
+    [
+        ("qwen3_next", ["dense_attention_step", "delta_step"]),
+        ("deepseek_v4", ["indexer_step", "sparse_attention_forward"]),
+    ],
 )
-def test_a_decoding_step_lowers(tmp_path, family, kernel):
+def test_a_decoding_step_lowers(tmp_path, family, kernels):
     def step(model, tokens):
         return model.extend(tokens, model.init_cache(*tokens.shape[:1], 300))
 
     with as_if_on(cp=2):
         model = configs.tiny_model(tmp_path, family, cp=ContextParallel("cp", expert_axis="cp"))
         _, text = kernels_in(jax.jit(step).trace(model, jax.ShapeDtypeStruct((3, 1), jnp.int32)))
-    assert kernel in text and "experts_product" in text
+    assert not [name for name in [*kernels, "experts_product"] if name not in text]

@@ -22,11 +22,14 @@ from jaxdsa._src.contracts.delta import (
     DeltaOptions,
     StepInputs,
 )
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
+from jaxdsa._src.ops.elementwise import xla as elementwise_xla
 from jaxdsa._src.sequence.documents import PADDING, RESTARTS
 
 _BLOCK_CHUNKS = 16
 _ROW, _COLUMN = np.indices((CHUNK, CHUNK))
 _exact = functools.partial(jnp.einsum, precision="highest")
+elementwise: ElementwiseBackend = elementwise_xla
 
 
 class _Chunks(NamedTuple):

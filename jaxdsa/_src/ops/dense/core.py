@@ -137,7 +137,9 @@ def _forward(
         functools.partial(Partial.merge, sinks=sinks[:, None]),
         Partial.empty(query, jax.eval_shape(expand, keys.rows)[1].shape[-1]),
     )
-    out = checkpoint_name(out.astype(query.dtype), remat.OUTPUT)
+    # Kept without a head axis, which XLA would move to the front of a whole stack of layers.
+    kept = checkpoint_name(jax.lax.collapse(out.astype(query.dtype), 2), remat.OUTPUT)
+    out = kept.reshape(out.shape)
     lse = checkpoint_name(lse, remat.LSE)
     return (out, jnp.logaddexp(lse, sinks[:, None])), (shards, inputs, out, lse)
 

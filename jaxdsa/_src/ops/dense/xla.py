@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.ops.attention.merge import Partial
 from jaxdsa._src.ops.blocks import fold_tiles, product, scan_queries
+from jaxdsa._src.ops.elementwise import xla as elementwise_xla
 from jaxdsa._src.sequence.selection import Ranges, as_mask
 
 _TILE = 1024
+elementwise: ElementwiseBackend = elementwise_xla
 
 
 def declines(dtype: Any, *, key_dim: int, value_dim: int) -> None:

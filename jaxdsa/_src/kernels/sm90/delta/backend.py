@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.contracts.delta import CHUNK, DeltaInputs, DeltaOptions, StepInputs
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
@@ -22,8 +23,11 @@ from jaxdsa._src.kernels.sm90.delta.head_gradients import head_gradients
 from jaxdsa._src.kernels.sm90.delta.prepare import prepare_chunks
 from jaxdsa._src.kernels.sm90.delta.step import update_states
 from jaxdsa._src.kernels.sm90.delta.steps import Operands
+from jaxdsa._src.kernels.sm90.elementwise import backend as elementwise_kernels
 from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.documents import PADDING
+
+elementwise: ElementwiseBackend = elementwise_kernels
 
 
 def declines(dtype: Any, *, key_dim: int, value_dim: int) -> str | None:

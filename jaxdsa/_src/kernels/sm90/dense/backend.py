@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.base.arrays import fold_batch
+from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
 from jaxdsa._src.kernels.sm90.dense.backward_dkv import MOST_CHANNELS, WIDEST_WITH_DQ, key_gradients
@@ -14,6 +15,7 @@ from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands, query_gradients
 from jaxdsa._src.kernels.sm90.dense.forward import attend_ranges
 from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
 from jaxdsa._src.kernels.sm90.dense.step import attend_splits
+from jaxdsa._src.kernels.sm90.elementwise import backend as elementwise_kernels
 from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
 from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
@@ -21,6 +23,7 @@ from jaxdsa._src.sequence.selection import Ranges, first_rows
 
 WIDEST_HEAD = 256
 _STEP_BLOCKS_PER_SM = 4
+elementwise: ElementwiseBackend = elementwise_kernels
 
 
 def declines(dtype: Any, *, key_dim: int, value_dim: int) -> str | None:

@@ -1,0 +1,52 @@
+"""The norms of heads and the convolution, against their formulas in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdsa._src.contracts.elementwise import HeadOptions, Heads
+from jaxdsa._src.ops.delta.core import delta_backend
+from jaxdsa._src.ops.elementwise.core import convolve, transform_heads
+from tests.support import assert_close, in_float64, normal, with_gradients
+
+
+def check(path, ours, formula, inputs, cotangent):
+    backend = delta_backend(path.dtype, 8, 8, path.implementation).elementwise
+    got = jax.jit(with_gradients(lambda *x: ours(backend, *x)))(inputs, (), cotangent)
+    assert_close(got, in_float64(with_gradients(formula), inputs, (), cotangent), path.tolerance)
+
+
+def check_heads(path, shape, normalises, pairs, activation):
+    x, gate, cotangent = (normal(seed, *shape, dtype=path.dtype) for seed in range(3))
+    gate[0, 0, 0, :2] = -200, 200
+    inputs = x, normal(3, shape[3]) if normalises else None, gate if activation else None
+    angles = normal(4, *shape[:2], 1, pairs)
+    rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=2) if pairs else None
+
+    def formula(x, scale, gate):
+        if normalises:
+            x = scale * x / jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 0.1)
+        turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles)
+        x = jnp.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], axis=-1)
+        return x * getattr(jax.nn, activation)(gate) if activation else x
+
+    def ours(backend, *floats):
+        return transform_heads(backend, Heads(*floats, rotation), HeadOptions(0.1, activation))
+
+    check(path, ours, formula, inputs, cotangent)
+
+
+def check_convolution(path, ids, channels, width):
+    """Padding holds NaN."""
+    x, taps = normal(0, *ids.shape, channels, dtype=path.dtype), normal(1, width, channels)
+    x[ids == 0] = np.nan
+    own = np.arange(width - 1, ids.shape[1])
+    window = own[:, None] + np.arange(1 - width, 1)
+    counts = (ids[:, window] == ids[:, own, None]) & (ids[:, own, None] != 0)
+    check(
+        path,
+        lambda backend, x, taps: convolve(backend, x, jnp.asarray(ids), taps),
+        lambda x, taps: jax.nn.silu((jnp.where(counts[..., None], x[:, window], 0) * taps).sum(2)),
+        (x, taps),
+        normal(2, len(ids), len(own), channels, dtype=path.dtype),
+    )

@@ -1,0 +1,25 @@
+"""The work between a layer's products and its attention."""
+
+import pytest
+
+from tests.elementwise_support import check_convolution, check_heads
+from tests.support import segments
+
+
+@pytest.mark.parametrize(
+    ("shape", "normalises", "pairs", "activation"),
+    [
+        ((2, 37, 3, 128), True, 64, None),
+        ((1, 48, 2, 256), True, 32, None),
+        ((2, 19, 3, 22), False, 5, None),
+        ((2, 37, 5, 128), True, 0, "silu"),
+        ((1, 17, 1, 40), True, 3, "sigmoid"),
+    ],
+)
+def test_heads(path, shape, normalises, pairs, activation):
+    check_heads(path, shape, normalises, pairs, activation)
+
+
+@pytest.mark.parametrize(("channels", "width"), [(1024, 4), (7, 1), (600, 10)])
+def test_convolution(path, channels, width):
+    check_convolution(path, segments([124, 1, 2, -3, 171], [-2, 299]), channels, width)
