@@ -5,7 +5,6 @@ of its two warpgroups loads and owns 64 channels. They synchronise once their ti
 again for the L2 norm's gradient. The elementwise work between its WGMMAs bounds it.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -258,7 +257,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
     """
     (d_a_qk, d_a_kk), (queries, keys) = tiles.states, tiles.d_states
 
-    def add_level(level: jax.Array, sums: _Sums, of_a_kk: tuple[Ref, ...]) -> _Sums:
+    def add_level(level: jax.Array, sums: _Sums) -> _Sums:
         half = lax.shift_left(jnp.int32(1), level)
         decay = decay_over(masks.spans(half), tiles.exponents)
         write(keys, read(tiles.key) * decay)
@@ -270,7 +269,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
             wanted = map(masks.other_half(half).keep, pairs)
             return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)]) * decay
 
-        d_key = pull_back(*((term, keys) for term in of_a_kk), (transposed(d_a_qk), queries))
+        d_key = pull_back((d_a_kk, keys), (tiles.value, keys), (transposed(d_a_qk), queries))
         d_exponents, of_key = d_key * read(tiles.key), sums.key + d_key
         d_query = pull_back((d_a_qk, keys))
         write(queries, d_exponents + d_query * read(tiles.query))
@@ -281,10 +280,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
         query=sums.query + times_rows(read(tiles.key), own),
         key=sums.key + times_rows(read(tiles.query), own),
     )
-    # The two largest sizes hold three quarters of the pairs, so only they take the second term.
-    sums = lax.fori_loop(0, LEVELS - 2, functools.partial(add_level, of_a_kk=(d_a_kk,)), sums)
-    both_terms = functools.partial(add_level, of_a_kk=(d_a_kk, tiles.value))
-    return lax.fori_loop(LEVELS - 2, LEVELS, both_terms, sums)
+    return lax.fori_loop(0, LEVELS, add_level, sums)
 
 
 def _split(matrix: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
