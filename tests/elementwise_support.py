@@ -36,8 +36,10 @@ def check_heads(path, shape, normalises, pairs, activation):
     check(path, ours, formula, inputs, cotangent)
 
 
-def check_convolution(path, ids, channels, width):
+def check_convolution(path, ids, channels, width, has_halo=True):
     """Padding holds NaN."""
+    ids, first = ids.copy(), 0 if has_halo else width - 1
+    ids[:, :first] = 0
     x, taps = normal(0, *ids.shape, channels, dtype=path.dtype), normal(1, width, channels)
     x[ids == 0] = np.nan
     own = np.arange(width - 1, ids.shape[1])
@@ -45,7 +47,7 @@ def check_convolution(path, ids, channels, width):
     counts = (ids[:, window] == ids[:, own, None]) & (ids[:, own, None] != 0)
     check(
         path,
-        lambda backend, x, taps: convolve(backend, x, jnp.asarray(ids), taps),
+        lambda backend, x, taps: convolve(backend, x[:, first:], jnp.asarray(ids), taps),
         lambda x, taps: jax.nn.silu((jnp.where(counts[..., None], x[:, window], 0) * taps).sum(2)),
         (x, taps),
         normal(2, len(ids), len(own), channels, dtype=path.dtype),

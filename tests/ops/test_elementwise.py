@@ -20,6 +20,9 @@ def test_heads(path, shape, normalises, pairs, activation):
     check_heads(path, shape, normalises, pairs, activation)
 
 
-@pytest.mark.parametrize(("channels", "width"), [(1024, 4), (7, 1), (600, 10)])
-def test_convolution(path, channels, width):
-    check_convolution(path, segments([124, 1, 2, -3, 171], [-2, 299]), channels, width)
+@pytest.mark.parametrize(
+    ("channels", "width", "has_halo"),
+    [(1024, 4, True), (512, 4, False), (7, 1, True), (600, 10, False)],
+)
+def test_convolution(path, channels, width, has_halo):
+    check_convolution(path, segments([124, 1, 2, -3, 171], [-2, 299]), channels, width, has_halo)

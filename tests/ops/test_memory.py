@@ -86,3 +86,16 @@ def test_attention_keeps_its_inputs_its_output_and_the_lse(exchange):
         kept = [x.size for x in jax.tree.leaves(jax.eval_shape(pull_back, query, kv, indices))]
     sinks, out, lse = 4 * HEADS, 64 * HEADS * 32, 64 * HEADS
     assert np.sum(kept) == query.size + kv.size + indices.size + sinks + out + lse
+
+
+@pytest.mark.gpu
+def test_a_scan_that_keeps_a_kernels_result_runs_it_once():
+    def one_layer(x, _):
+        return jnp.tanh(jaxdsa.causal_attention(x, x, x)), None
+
+    def total(x):
+        return jax.lax.scan(one_layer, x, length=3)[0].sum(dtype=jnp.float32)
+
+    x = jax.ShapeDtypeStruct((1, 256, 2, 128), jnp.bfloat16)
+    lines = jax.jit(jax.grad(total)).lower(x).compile().as_text().splitlines()
+    assert sum("custom-call(" in line and "dense_attention_forward" in line for line in lines) == 1

@@ -21,7 +21,7 @@ class HeadOptions(NamedTuple):
 
 
 class Convolved(NamedTuple):
-    x: jax.Array  # [B, W - 1 + T, C]
+    x: jax.Array  # [B, halo + T, C]. The halo is from 0 to W - 1 tokens before the first.
     taps: jax.Array  # float32 [B, W, C]. The last meets the token itself.
     seen: Any  # int32 [B, T]: so many of the last taps count.
 

@@ -19,5 +19,4 @@ class ShortConvolution(nnx.Module):
     def __call__(
         self, x: jax.Array, segment_ids: jax.Array, backend: ElementwiseBackend
     ) -> jax.Array:
-        """Both arrays start `width - 1` tokens before the result does."""
         return convolve(backend, x, segment_ids, self.kernel[:, 0])

@@ -115,6 +115,8 @@ class DeltaLayer(CachingLayer):
         shards, there, back = in_whole_pieces(shards)
         x, segment_ids = there(x), there(segment_ids)
         extended = Halo(shards, self._sizes.taps - 1).extend_pieces((x, segment_ids))
+        if shards.axis is None:  # The halo is only padding, and to join it on would copy x.
+            extended = x, extended[1]
         return back(self._mix(shards, x, segment_ids, extended, None, plan)[0]), AttentionAux()
 
     def _slots(self, capacity: int) -> dict[str, Slot]:

@@ -278,8 +278,9 @@ def test_heads(width, pairs, activation):
     check_heads(KERNELS, (2, 17, 2, width), True, pairs, activation)
 
 
-def test_convolution():
-    check_convolution(KERNELS, segments([120, 1, -2, 8]), 7, 4)
+@pytest.mark.parametrize("has_halo", [False, True])
+def test_convolution(has_halo):
+    check_convolution(KERNELS, segments([120, 1, -2, 8]), 7, 4, has_halo)
 
 
 def test_experts():

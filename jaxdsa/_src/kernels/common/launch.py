@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.base.varying import varying_like
@@ -37,6 +38,12 @@ def launches_kernels(function: Function) -> Function:
 
     wrap = functools.wraps(function)
     return cast(Function, wrap(lambda *arrays, **options: specialised(**options)(*arrays)))
+
+
+def pallas_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    """Without the barrier, XLA runs a kernel twice if a scan both keeps and uses its result."""
+    run = plgpu.kernel(body, **options)
+    return lambda *arrays: jax.tree.map(jax.lax.optimization_barrier, run(*arrays))
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles
 from jaxdsa._src.kernels.sm90.tiles import (
@@ -115,7 +116,7 @@ def _add_in_order(updates: jax.Array, owners: jax.Array, sums: Ref, num_rows: in
             ptx.cp_async_wait()
             ptx.atomic_add_rows(sums, jnp.where(rows < num_rows, rows, -1), part * width, total)
 
-    plgpu.kernel(
+    pallas_kernel(
         ordered_row_sums,
         scratch_types=[swizzled_smem((2, TILE, width), updates.dtype)],
         grid=(groups * slices,),

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.tiles import (
     COMPILER_PARAMS,
     PER_COLUMN,
@@ -24,7 +25,7 @@ BLOCK = CONSUMERS * TILE
 
 
 def launch(body: Callable[..., None], blocks: int, out_type: Any, scratch: Any) -> Any:
-    return plgpu.kernel(
+    return pallas_kernel(
         body,
         out_type=out_type,
         scratch_types=scratch,

@@ -27,7 +27,10 @@ def transform_heads(backend: ElementwiseBackend, inputs: Heads, options: HeadOpt
 def convolve(
     backend: ElementwiseBackend, x: jax.Array, segment_ids: jax.Array, taps: jax.Array
 ) -> jax.Array:
-    """`x` and `segment_ids` start W - 1 tokens before the result does. `taps` is [W, C]."""
+    """`segment_ids` start W - 1 tokens before the result, and `x` with any that are not padding.
+
+    `taps` is [W, C].
+    """
     own = segment_ids[:, len(taps) - 1 :]
     seen, same_document = jnp.zeros_like(own, jnp.int32), own != 0
     for first in reversed(range(len(taps))):

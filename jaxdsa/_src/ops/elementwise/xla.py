@@ -31,6 +31,7 @@ def heads_backward(inputs: Heads, d_out: jax.Array, *, options: HeadOptions) -> 
 
 def convolve(inputs: Convolved) -> jax.Array:
     (x, taps, seen), width = inputs, inputs.taps.shape[1]
+    x = jnp.pad(x, ((0, 0), (width - 1 + seen.shape[1] - x.shape[1], 0), (0, 0)))
     terms = (
         jnp.where(seen[..., None] >= width - tap, x[:, tap : tap + seen.shape[1]], 0).astype(
             taps.dtype

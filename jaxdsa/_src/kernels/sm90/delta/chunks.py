@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.delta import masks
 from jaxdsa._src.kernels.sm90.tiles import (
@@ -93,7 +94,7 @@ def launch_over_chunks(
 ) -> Any:
     """One block for each chunk and head. Pallas places the barriers within a warpgroup."""
     tokens, heads, _ = value.shape
-    return plgpu.kernel(
+    return pallas_kernel(
         body,
         out_type=out_type,
         scratch_types=scratch,

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.delta import chunks
 from jaxdsa._src.kernels.sm90.delta.chunks import HALVES, WIDTH, Chunk, Padding
 from jaxdsa._src.kernels.sm90.delta.scanned import Scanned
@@ -109,7 +110,7 @@ def _launch(name: str, padding: Padding, *scans: _Scan) -> list[list[jax.Array]]
         jax.ShapeDtypeStruct(value.shape, value.dtype),
         jax.ShapeDtypeStruct((len(value) // TILE * heads, WIDTH, WIDTH), value.dtype),
     ]
-    return plgpu.kernel(
+    return pallas_kernel(
         kernel,
         out_type=[out_type[: 1 + scan.results] for scan in scans],
         grid=(math.prod(blocks),),

@@ -7,10 +7,10 @@ the state once bounds it.
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.delta import StepInputs
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     PER_COLUMN,
@@ -42,7 +42,7 @@ def update_states(inputs: StepInputs, states: jax.Array) -> tuple[jax.Array, jax
         store_small(out.at[head, channels], (query * state).sum(axis=0))
 
     updated = jax.new_ref(states)
-    out = plgpu.kernel(
+    out = pallas_kernel(
         delta_step,
         out_type=jax.ShapeDtypeStruct((heads, value_dim), jnp.float32),
         grid=(heads * value_dim // TILE,),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.dense.forward import Softmax
 from jaxdsa._src.kernels.sm90.splits import Prefetched
 from jaxdsa._src.kernels.sm90.tiles import (
@@ -71,7 +72,7 @@ def attend_splits(
         plgpu.copy_smem_to_gmem(o_tile.at[:group], out.at[row, split, head])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    return plgpu.kernel(
+    return pallas_kernel(
         dense_attention_step,
         out_type=(
             jax.ShapeDtypeStruct((*sizes, group, value_dim), dtype),

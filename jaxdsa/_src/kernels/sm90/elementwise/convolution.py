@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.elementwise import Convolved
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.elementwise.activations import activate
 from jaxdsa._src.kernels.sm90.tiles import block_coordinates, full, load_small
 
@@ -51,7 +52,7 @@ class _Block(NamedTuple):
     ) -> Any:
         """`visit(state, token, counts, window, *others)`, where `counts` says which taps do."""
         x, taps, seen = self.inputs
-        width, tokens = taps.shape[1], seen.shape[1]
+        width, tokens, shift = taps.shape[1], seen.shape[1], _first_row(self.inputs)
 
         def one_group(group: jax.Array, carry: Any) -> Any:
             state, window = carry
@@ -59,7 +60,7 @@ class _Block(NamedTuple):
             loaded = [
                 (
                     seen[self.row, jnp.clip(token, 0, tokens - 1)],
-                    self.load(x, token + width - 1),
+                    self.load(x, token + shift + width - 1),
                     *(self.load(ref, token) for ref in others),
                 )
                 for token in own
@@ -72,11 +73,16 @@ class _Block(NamedTuple):
                 state, window = visit(state, token, counts, masked, *rest), window[1:]
             return state, window
 
-        window = [self.load(x, first + tap).astype(jnp.float32) for tap in range(width - 1)]
+        window = [self.load(x, first + shift + tap).astype(jnp.float32) for tap in range(width - 1)]
         return lax.fori_loop(0, groups, one_group, (state, window))[0]
 
     def taps(self) -> list[jax.Array]:
         return [self.load(self.inputs.taps, tap) for tap in range(self.inputs.taps.shape[1])]
+
+
+def _first_row(inputs: Convolved) -> int:
+    """Of the first token's window. It is negative without a halo."""
+    return inputs.x.shape[1] - inputs.seen.shape[1] - (inputs.taps.shape[1] - 1)
 
 
 def _only_if(condition: jax.Array, row: jax.Array) -> jax.Array:
@@ -88,7 +94,7 @@ def _filtered(window: list[jax.Array], taps: list[jax.Array]) -> jax.Array:
 
 
 def _launch(body: Callable[..., None], x: jax.Array, blocks: int, out_type: Any) -> Any:
-    return plgpu.kernel(
+    return pallas_kernel(
         body,
         out_type=out_type,
         grid=(len(x) * blocks * x.shape[2] // CHANNELS,),
@@ -126,21 +132,21 @@ def backward(inputs: Convolved, d_out: jax.Array) -> tuple[jax.Array, jax.Array]
         inputs: Convolved, d_out: Ref, d_x: Ref, d_taps: Ref
     ) -> None:
         block, zeros = _Block.of(inputs, blocks), full((CHANNELS,), 0, _LAYOUT)
-        taps, first = block.taps(), block.number * rows
+        taps, first, shift = block.taps(), block.number * rows, _first_row(inputs)
 
         def visit(state: Any, token: jax.Array, counts: Any, window: Any, d_y: jax.Array) -> Any:
-            (pending, sums), is_own = state, token >= first
+            (pending, sums), is_own = state, token + shift >= first
             d_sum = d_y.astype(jnp.float32) * activate("silu", _filtered(window, taps))[1]
             complete, *pending = (
                 so_far + _only_if(counted, d_sum) * tap
                 for so_far, counted, tap in zip([*pending, zeros], counts, taps, strict=True)
             )
-            block.store(d_x, token, complete, is_own)
-            d_sum = _only_if(is_own & counts[-1], d_sum)
+            block.store(d_x, token + shift, complete, is_own)
+            d_sum = _only_if((is_own | (first == 0)) & counts[-1], d_sum)
             return pending, [total + d_sum * x for total, x in zip(sums, window, strict=True)]
 
         start = [zeros] * (width - 1), [zeros] * width
-        _, sums = block.walk(visit, start, first - (width - 1), groups, d_out)
+        _, sums = block.walk(visit, start, first - shift - (width - 1), groups, d_out)
         for tap, total in enumerate(sums):
             block.store(d_taps, block.number * width + tap, total)
 

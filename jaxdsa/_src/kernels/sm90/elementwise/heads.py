@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.elementwise import HeadOptions, Heads
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.elementwise.activations import activate
 from jaxdsa._src.kernels.sm90.tiles import across_columns, block_coordinates, full, load_small
 
@@ -90,7 +91,7 @@ def _normalised(block: _Block, x: Parts, width: int, epsilon: float) -> tuple[Pa
 
 
 def _launch(body: Callable[..., None], x: jax.Array, out_type: Any) -> Any:
-    return plgpu.kernel(
+    return pallas_kernel(
         body,
         out_type=out_type,
         grid=(len(x) * x.shape[1] // TOKENS,),

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.scatter import Scatter
@@ -117,7 +118,7 @@ def accumulate_index_gradients(
             store_small(d_query.at[local, mine[1]], dq * size)
             store_small(d_weights.at[local, mine[1]], dw)
 
-    return plgpu.kernel(
+    return pallas_kernel(
         indexer_loss_gradients,
         out_type=tuple(
             jax.ShapeDtypeStruct((num_tokens, *x.shape[1:]), jnp.float32) for x in (query, weights)

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.tiles import (
@@ -74,7 +75,7 @@ def reduce_over_heads(
 
             _mainloop(key, kv_tiles, q_smem, keys, q_full, epilogue)
 
-    return plgpu.kernel(
+    return pallas_kernel(
         indexer_loss_terms,
         out_type=jax.ShapeDtypeStruct((groups, *selection.ids.shape), jnp.float32),
         scratch_types=[

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.indexer.scores import KEY_ALIGNMENT
 from jaxdsa._src.kernels.sm90.tiles import load_small, sm_count
@@ -93,7 +94,7 @@ def keep_best(
 
             sweep(append, jnp.int32(0), ptx.BLOCKED, False)
 
-    plgpu.kernel(
+    pallas_kernel(
         indexer_select,
         scratch_types=[plgpu.SMEM((ptx.SCAN_TILE + 1,), jnp.int32), plgpu.SMEM((4,), jnp.int32)],
         grid=(blocks,),

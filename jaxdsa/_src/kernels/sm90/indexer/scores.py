@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -116,7 +117,7 @@ def score_patches(
                     ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], radix_key(scores)
                 )
 
-    return plgpu.kernel(
+    return pallas_kernel(
         indexer_scores,
         out_type=jax.ShapeDtypeStruct((TILE, columns), jnp.uint32),
         scratch_types=_Smem(

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.indexer.scores import radix_key
 from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
 from jaxdsa._src.kernels.sm90.splits import Prefetched
@@ -61,7 +62,7 @@ def score_splits(
         bounds = (bound[row, split] for bound in ranges)
         tiles.fold(visit, lambda: plgpu.barrier_wait(q_full), lambda x: [key.at[x]], *bounds)
 
-    return plgpu.kernel(
+    return pallas_kernel(
         indexer_step,
         out_type=jax.ShapeDtypeStruct((len(key) + SCAN_TILE,), jnp.uint32),
         scratch_types=[

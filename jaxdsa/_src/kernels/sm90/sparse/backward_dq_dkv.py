@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.scatter import Scatter
@@ -140,7 +141,7 @@ def accumulate_dq_dkv(
                     _dkv_mainloop(mine, add, kv_tiles, smem, warpgroup)
 
     plan = jnp.stack([first_token, side_by_side.astype(first_token.dtype)])
-    plgpu.kernel(
+    pallas_kernel(
         sparse_attention_dq_dkv,
         scratch_types=_Smem(
             query=swizzled_smem((block_heads, width), query.dtype),

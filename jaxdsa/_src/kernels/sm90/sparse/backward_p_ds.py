@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.sparse.pipeline import (
@@ -158,7 +159,7 @@ def compute_p_ds(
 
             pipeline.producer_tail()
 
-    return plgpu.kernel(
+    return pallas_kernel(
         sparse_attention_p_ds,
         out_type=jax.ShapeDtypeStruct((num_tokens, steps, 2, heads, TILE), query.dtype),
         scratch_types=_Smem(

@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.sparse.pipeline import (
@@ -137,7 +138,7 @@ def attend(
                 own = rotation and rotation.of_token(work.token)
                 _pv(work.of(out), own, kv_tiles.at_least_one().steps, count + 1, smem, warpgroup)
 
-    return plgpu.kernel(
+    return pallas_kernel(
         sparse_attention_forward,
         out_type=(
             jax.ShapeDtypeStruct((tokens, heads, value_dim), query.dtype),
