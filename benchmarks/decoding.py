@@ -129,16 +129,12 @@ def time_sparse_layer(batch=8, cached=2**17):
 
 
 def time_experts():
-    """The judge takes each token beside five copies, and so by the grouped products."""
-
-    def step(module, _, x):
-        block, rows = module
-        copies = x * rows[:, :, None].astype(x.dtype)
-        return None, block(copies, rows, None, None)[0][:1]
+    def step(block, _, x):
+        return None, block(x, jnp.ones((1, 1), jnp.int32), None, None)[0]
 
     model = fresh_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8})
     block, inputs = loop.prepared(model).blocks[0].mlp, normal(0, (STEPS, 1, 1, 2048))
-    both = [(block, jnp.ones((rows, 1), jnp.int32)) for rows in (1, 6)]
+    both = with_xla_twin(block)
     time_steps("Qwen3.5-35B's experts, batch 1", step, both, lambda: None, inputs, BF16_TOLERANCE)
 
 

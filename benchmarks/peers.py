@@ -1,7 +1,8 @@
 """Times the peers from PyTorch, on the shapes and by the method of the other benchmarks.
 
-    pip install torch nvidia-cudnn-frontend==1.35.1 fla-core==0.6.0 flash-qla==0.1.3 tilelang
-    python benchmarks/peers.py sparse|dense|indexer|fla|flashqla|cudnn-linear
+    pip install torch nvidia-cudnn-frontend==1.35.1
+    pip install flash-linear-attention==0.6.0 flash-qla==0.1.3 tilelang
+    python benchmarks/peers.py sparse|dense|indexer|fla|flashqla|fla-layers|fla-step|cudnn-linear
 
 Each compiles its kernels on the first call, which takes minutes for FLA.
 """
@@ -51,7 +52,7 @@ def report(name, *functions):
         return seconds(function, max(1, min(round(0.05 / seconds(function, 1)), 15)))
 
     times = (statistics.median(burst(function) for _ in range(3)) for function in functions)
-    print(f"  {name:<52}", *(f"{1e3 * x:8.2f} ms" for x in times), flush=True)
+    print(f"  {name:<52}", *(f"{1e3 * x:8.3f} ms" for x in times), flush=True)
 
 
 def time_sparse_attention(heads, keys, dim, order):
@@ -175,6 +176,38 @@ def time_fla(with_flashqla):
         time_delta_rule("FLA, bounded gates", "KDA", bounded)
 
 
+def time_fla_layer(name, hidden, **sizes):
+    """With its fused convolution and norm, and FlashQLA. It is checked only to be finite."""
+    from fla import layers
+
+    layer = getattr(layers, name)(hidden, expand_v=1, head_dim=128, **sizes).cuda().bfloat16()
+    x, d_y = normal(1, TOKENS, hidden).requires_grad_(), normal(1, TOKENS, hidden)
+
+    def both_passes():
+        return torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)
+
+    if not all(gradient.isfinite().all() for gradient in both_passes()):
+        raise SystemExit("The gradients are not finite.")
+    report(f"FLA's {name}, both passes", both_passes)
+
+
+def time_fla_step(batch=128):
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    tokens = [normal(batch, 1, 32, 128) for _ in range(3)]
+    log_decay, beta = (
+        -normal(batch, 1, 32, dtype=torch.float32).abs(),
+        normal(batch, 1, 32).sigmoid(),
+    )
+    state = torch.zeros(batch, 32, 128, 128, device="cuda")
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    step = functools.partial(
+        fused_recurrent_gated_delta_rule, *tokens, log_decay, beta=beta, **options
+    )
+    check([step()[0][0, :, 0]], [recurrence(*(x[0, :, 0] for x in (*tokens, log_decay, beta)))])
+    report(f"FLA's fused_recurrent, GDN, batch {batch}", step)
+
+
 def time_cudnn_linear(kind):
     """Its backward pass has no L2 norm, so both passes go without."""
     from cudnn.linear_attention import ops
@@ -199,6 +232,11 @@ PEERS = {
     "indexer": [(time_indexer, "bf16"), (time_indexer, "fp8")],
     "fla": [(time_fla, False)],
     "flashqla": [(time_fla, True)],
+    "fla-layers": [
+        (functools.partial(time_fla_layer, num_heads=16, num_v_heads=32), "GatedDeltaNet", 2048),
+        (functools.partial(time_fla_layer, num_heads=32), "KimiDeltaAttention", 2304),
+    ],
+    "fla-step": [(time_fla_step,)],
     "cudnn-linear": [(time_cudnn_linear, "KDA"), (time_cudnn_linear, "GDN")],
 }
 

@@ -38,11 +38,15 @@ def compile_step(model, tokens):
 
 
 def time_step(name, tokens, remat):
-    model = fresh_model(name)
-    model.remat = remat
+    def new_model():
+        model = fresh_model(name)
+        model.remat, model.source = remat, None
+        return model
+
     start = time.perf_counter()
-    run = compile_step(model, tokens)
+    run = compile_step(jax.eval_shape(new_model), tokens)
     report("compilation", f"{time.perf_counter() - start:8.0f} s")
+    model = new_model()
     state, losses = jax.jit(OPTIMIZER.init)(model), []
     row = jax.random.randint(jax.random.key(0), (1, tokens), 0, model.config.vocab_size)
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.layers.cache import Appending, Cache
+from jaxdsa._src.layers.projections import beside_a_copy
 from jaxdsa._src.models.decoder import Decoder
 
 COMPILER_OPTIONS = {
@@ -60,9 +61,8 @@ def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array)
     """Only each row's last token gets logits."""
     states, found, cache = decoder.extend(tokens, state.cache, lengths)
     last = jnp.take_along_axis(states, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
-    if len(last) == 1:  # For a lone vector, XLA would copy the whole table to float32.
-        last = lax.optimization_barrier(last.repeat(2, axis=1))
-    logits = decoder.ends._logits_of(last, None)[:, 0].astype(jnp.float32)
+    logits = beside_a_copy(lambda x: decoder.ends._logits_of(x, None), last)
+    logits = logits[:, 0].astype(jnp.float32)
     new = Appending.to(state.cache, lengths, tokens.shape[1])
     choices = {
         name: new.written(so_far, jnp.moveaxis(getattr(found, name), 0, 2))

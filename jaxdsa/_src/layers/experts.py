@@ -16,7 +16,7 @@ from jaxdsa._src.contracts.experts import ExpertsBackend
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.mlp import Mlp, swiglu
 from jaxdsa._src.layers.mlp_config import ExpertsConfig
-from jaxdsa._src.layers.projections import merged_kernel, project
+from jaxdsa._src.layers.projections import beside_a_copy, merged_kernel, project
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
 from jaxdsa._src.ops.implementation import Implementation
@@ -145,7 +145,9 @@ def _on_one_rank(
         weights /= jnp.where(real, total, 1) + 1e-20
     tokens = Routed(*map(fold_batch, (x, routes, weights * config.routed_scaling_factor)))
     y = _apply(own, tokens, config, axis, tokens_differ, backend, x.shape[1] == 1).reshape(x.shape)
-    opening = None if shared_gate is None else jax.nn.sigmoid(project(shared_gate, x))
+    opening = None
+    if shared_gate is not None:
+        opening = jax.nn.sigmoid(beside_a_copy(functools.partial(project, shared_gate), x))
     return (
         y,
         routes,

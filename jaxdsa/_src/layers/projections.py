@@ -1,5 +1,6 @@
 """A layer's projections, which users may replace by adapters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,13 @@ _SPLITS = {
 def project(module: Any, x: jax.Array) -> jax.Array:
     """An adapter with float32 parameters would otherwise widen all that follows it."""
     return module(x).astype(x.dtype)
+
+
+def beside_a_copy(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """For a product with [B, T, ...]. With a lone vector, XLA may do it slowly by itself."""
+    if x.shape[:2] != (1, 1):
+        return apply(x)
+    return lax.optimization_barrier(apply(lax.optimization_barrier(x.repeat(2, axis=1))))[:, :1]
 
 
 def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -17,7 +17,6 @@ from jaxdsa._src.ops.implementation import Implementation, choose
 
 _XLA: ExpertsBackend = xla
 _CHUNK_BYTES = 1_200_000_000  # Of the tokens' copies, at one time.
-_FEW_CHOICES = 32
 
 
 def experts_backend(dtype: Any, implementation: Implementation | None) -> ExpertsBackend:
@@ -49,8 +48,6 @@ class Experts(NamedTuple):
     def apply(self, tokens: Routed) -> jax.Array:
         """Each token's weighted sum over those of its experts that are here."""
         (count, k), size = tokens.routes.shape, tokens.x.shape[1] * tokens.x.dtype.itemsize
-        if count * k <= min(_FEW_CHOICES, len(self.down)):
-            return self._one_by_one(tokens)
         chunks = -(-count * k * size // _CHUNK_BYTES)
         if chunks == 1:
             return self._with_enough_rows(tokens)
@@ -74,22 +71,6 @@ class Experts(NamedTuple):
         zeros = varying_like(jnp.zeros_like(tokens.x, wide_type(tokens.x.dtype)), self.down)
         (_, sums), _ = lax.scan(hop, (varying_like(tokens, self.down), zeros), length=size)
         return lax.ppermute(sums, axis, pairs).astype(tokens.x.dtype)
-
-    def _one_by_one(self, tokens: Routed) -> jax.Array:
-        """Each choice reads its own expert. To sort so few would take longer than that."""
-        x, routes, weights = varying_like(
-            tokens._replace(routes=tokens.routes - self.first), self.down
-        )
-        is_here, wide = ((routes >= 0) & (routes < len(self.down)))[..., None], wide_type(x.dtype)
-
-        def product(rows: jax.Array, kernels: jax.Array) -> jax.Array:
-            # Not a matrix product, for which XLA would first copy the chosen kernels.
-            terms = rows.astype(wide)[..., None] * kernels.at[routes].get(mode="clip").astype(wide)
-            return terms.sum(axis=2).astype(x.dtype)
-
-        hidden = jnp.concatenate([product(x[:, None], each) for each in self.gate_and_up], axis=2)
-        hidden = self.activation(*jnp.split(hidden, 2, axis=2)) * weights[..., None]
-        return jnp.where(is_here, product(hidden.astype(x.dtype), self.down), 0).sum(axis=1)
 
     def _with_enough_rows(self, tokens: Routed) -> jax.Array:
         """Most choices are for other ranks, so room for all of them is taken only if needed."""

@@ -22,7 +22,7 @@ from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 
 WIDEST_HEAD = 256
-_STEP_BLOCKS_PER_SM = 4
+_STEP_BLOCKS_PER_SM = 2
 elementwise: ElementwiseBackend = elementwise_kernels
 
 

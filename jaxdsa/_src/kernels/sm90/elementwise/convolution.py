@@ -18,7 +18,7 @@ from jaxdsa._src.contracts.elementwise import Convolved
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90.elementwise.activations import activate
-from jaxdsa._src.kernels.sm90.tiles import block_coordinates, full, load_small
+from jaxdsa._src.kernels.sm90.tiles import COMPILER_PARAMS, block_coordinates, full, load_small
 
 CHANNELS = 512
 _LAYOUT = plgpu.Layout.WG_STRIDED((CHANNELS,), vec_size=4)
@@ -99,7 +99,7 @@ def _launch(body: Callable[..., None], x: jax.Array, blocks: int, out_type: Any)
         out_type=out_type,
         grid=(len(x) * blocks * x.shape[2] // CHANNELS,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=COMPILER_PARAMS,
     )
 
 

@@ -96,7 +96,7 @@ def _launch(body: Callable[..., None], x: jax.Array, out_type: Any) -> Any:
         out_type=out_type,
         grid=(len(x) * x.shape[1] // TOKENS,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
     )
 
 

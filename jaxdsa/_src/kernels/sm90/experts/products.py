@@ -50,7 +50,7 @@ def rows_times_kernels(
 
         def right(step: jax.Array) -> tuple[Any, Any]:
             if is_transposed:
-                return own * (columns // _width(columns)) + column, step
+                return own * (columns // _width(len(rows), columns)) + column, step
             return own * steps + step, column
 
         return _Work(jnp.where(own >= 0, steps, 0), own >= 0, lambda step: (row, step), right)
@@ -74,8 +74,10 @@ def rows_by_expert(rows: jax.Array, d_out: jax.Array, spans: jax.Array) -> jax.A
     return _launch("experts_kernel_gradients", (rows, d_out), spans, work, shape, (True, False))
 
 
-def _width(columns: int) -> int:
-    return 2 * BLOCK if columns % (2 * BLOCK) == 0 else BLOCK
+def _width(rows: int, columns: int) -> int:
+    """Wide tiles move less, unless they would leave SMs idle."""
+    is_wide = columns % (2 * BLOCK) == 0 and rows * columns >= sm_count() * BLOCK**2
+    return 2 * BLOCK if is_wide else BLOCK
 
 
 def _launch(
@@ -86,7 +88,7 @@ def _launch(
     shape: tuple[int, int],
     turned: tuple[bool, bool],
 ) -> jax.Array:
-    width, dtype = _width(shape[1]), operands[0].dtype
+    width, dtype = _width(*shape), operands[0].dtype
     across = shape[1] // width
     tiles = shape[0] // BLOCK * across
     blocks = min(sm_count(), tiles)
