@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdsa._src.base.checks import Shapes, check_choice, check_values
+from jaxdsa._src.base.checks import Shapes, check_choice, check_integer, check_values
 from jaxdsa._src.parallel.layouts import Array, Layout, LayoutName, make_layout
+from jaxdsa._src.parallel.rings import ranks_in_a_machine
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.documents import Coordinates
 
@@ -38,6 +39,8 @@ class ContextParallel:
       batch_axis: The mesh axis, or axes, that split the batch.
       head_axis: The mesh axis that splits the attention's heads. The indexer is not split.
       expert_axis: The mesh axis that splits a model's experts. It may be any of the axes above.
+      ranks_per_machine: So many neighbouring ranks share a machine, and the ring's first level. It
+        changes only the route. By default it is read from the mesh, with devices in JAX's order.
     """
 
     axis_name: str
@@ -47,6 +50,7 @@ class ContextParallel:
     batch_axis: str | tuple[str, ...] | None = None
     head_axis: str | None = None
     expert_axis: str | None = None
+    ranks_per_machine: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, get_args(LayoutName))
@@ -59,6 +63,8 @@ class ContextParallel:
             )
         if not isinstance(self.expert_axis, str | None):
             raise ValueError(f"expert_axis must name one mesh axis, got {self.expert_axis!r}.")
+        if self.ranks_per_machine is not None:
+            check_integer("ranks_per_machine", self.ranks_per_machine)
 
 
 class _WholeRows(ContextParallel):
@@ -77,6 +83,16 @@ def token_axes(cp: ContextParallel) -> tuple[str, ...]:
 
 def _context_axis(cp: ContextParallel) -> str | None:
     return None if isinstance(cp, _WholeRows) else cp.axis_name
+
+
+def _ranks_per_machine(cp: ContextParallel, count: int) -> int:
+    if cp.ranks_per_machine is None:
+        return ranks_in_a_machine(cp.axis_name, count)
+    if count % (size := min(int(cp.ranks_per_machine), count)):
+        raise ValueError(
+            f"ranks_per_machine={size} must divide the {count} ranks of {cp.axis_name!r}."
+        )
+    return size
 
 
 def run_sharded(
@@ -122,7 +138,8 @@ def run_sharded(
         layout = dataclasses.replace(layout, offsets=offsets)
 
     axis = cp.axis_name if cp and layout.num_shards > 1 else None
-    shards = Shards(layout, axis, cp.exchange if cp else "ring", axes["H"])
+    together = _ranks_per_machine(cp, layout.num_shards) if cp and axis else 1
+    shards = Shards(layout, axis, cp.exchange if cp else "ring", axes["H"], together)
     arguments, patterns = (shards, *arguments), ("B", *patterns)
     call = local, tuple(options.items())
     on_mesh = any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(arguments))

@@ -15,6 +15,7 @@ from jax import lax
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.parallel.layouts import count_below, take_rows
+from jaxdsa._src.parallel.rings import ring_gather, ring_sum_scatter
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
@@ -133,15 +134,7 @@ class Exchange:
         shards = self.shards
         if shards.axis is None or shards.exchange == "all_gather":
             return shards.all_gather(shard)
-
-        def keep(hop: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            stored, shard = carry[0], shards.pass_on(carry[1])
-            return stored.at[:, self._owner(hop)].set(shard), shard
-
-        shard = varying_like(shard, shards.rank)
-        stored = jnp.broadcast_to(shard[:, None], (len(shard), shards.count, *shard.shape[1:]))
-        stored, _ = lax.fori_loop(1, shards.count, keep, (stored, shard))
-        return take_rows(lax.collapse(stored, 1, 3), shards.layout.storage_places())
+        return ring_gather(shards, shard)
 
     def _return_sums(self, whole: jax.Array) -> jax.Array:
         """The transpose of `_collect`: this rank's shard of the sum over all ranks."""
@@ -151,13 +144,7 @@ class Exchange:
         if shards.exchange == "all_gather":
             stored = take_rows(whole, shards.layout.stored_rows())
             return lax.psum_scatter(stored, shards.axis, scatter_dimension=1, tiled=True)
-
-        def part(hop: Any) -> jax.Array:
-            return take_rows(whole, shards.layout.rows(self._owner(hop + 1)))
-
-        return lax.fori_loop(
-            1, shards.count, lambda hop, sums: shards.pass_on(sums) + part(hop), part(0)
-        )
+        return ring_sum_scatter(shards, whole)
 
     def _circulate(
         self,
@@ -171,7 +158,7 @@ class Exchange:
         shards, held_by = self.shards, _split_by_owner(self.keys.selection, self.shards)
 
         def hop(number: jax.Array, carry: tuple[Result, Any, Any]) -> tuple[Result, Any, Any]:
-            (state, rows, sums), owner = carry, self._owner(number)
+            (state, rows, sums), owner = carry, (shards.rank - number) % shards.count
             # The visit needs neither transfer, so both can run beside it.
             following, sums = shards.pass_on((rows, sums))
             state, term = visit(state, Keys(rows, held_by(owner)), owner)
@@ -180,9 +167,6 @@ class Exchange:
         start = state, varying_like(self.keys.rows, shards.rank), varying_like(zeros, shards.rank)
         state, _, sums = lax.fori_loop(0, shards.count, hop, start, unroll=self.unroll)
         return state, shards.pass_on(sums)
-
-    def _owner(self, hop: Any) -> jax.Array:
-        return (self.shards.rank - hop) % self.shards.count
 
 
 def _split_by_owner(selection: Selection, shards: Shards[Any]) -> Callable[[jax.Array], Selection]:

@@ -1,6 +1,7 @@
 """Where compressed rows live: each on the rank that holds the last token of its group."""
 
 import dataclasses
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,7 @@ class Groups:
         places = jax.vmap(_inverse, (0, None))(table.reshape(batch, -1), length)
 
         table, last_slots = (x.reshape(batch, shards.count, slots) for x in (table, last_slots))
-        placed = Shards(GroupLayout(table, places), shards.axis, shards.exchange, shards.head_axes)
+        placed = dataclasses.replace(cast(Any, shards), layout=GroupLayout(table, places))
         mine = last_slots[:, shards.rank]
         return cls(ratio, placed, mine, mine < tokens.shard_length)
 

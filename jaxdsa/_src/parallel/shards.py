@@ -22,6 +22,7 @@ class Shards(Generic[Rows]):
     axis: str | None = dataclasses.field(metadata={"static": True})
     exchange: str = dataclasses.field(metadata={"static": True})
     head_axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    ranks_per_machine: int = dataclasses.field(metadata={"static": True})
 
     @property
     def count(self) -> int:

@@ -1,4 +1,4 @@
-"""One rank's selection, with the ring's running top-k."""
+"""One rank's selection, with a running top-k where keys are streamed."""
 
 import dataclasses
 from typing import Any
@@ -70,7 +70,7 @@ def select_rows(
         return backend.select(query, key, weights, scales, slots, rows, best, topk=topk)
 
     keys = Keys((key, key_scales), Selection(ranges=(visible,)))
-    exchange = Exchange(shards, keys, free_in_parts=True)
+    exchange = Exchange(shards, keys)
     best = exchange.fold(visit, backend.nothing_selected(query, topk))
     rows = backend.ascending_rows(best, topk=topk, merged=exchange.in_parts)
     return checkpoint_name(rows, remat.INDICES)
