@@ -12,9 +12,9 @@ COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level
 TWO_RUNS_TOLERANCE = 2e-2  # Between two layers in bfloat16, each with its own 1%.
 
 
-def new_layer(**options):
+def new_layer(config=CONFIG, **options):
     types = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
-    return DeepSeekSparseAttention(CONFIG, rngs=nnx.Rngs(0), **types, **options)
+    return DeepSeekSparseAttention(config, rngs=nnx.Rngs(0), **types, **options)
 
 
 def with_xla_twin(module):

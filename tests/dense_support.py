@@ -1,10 +1,12 @@
 """Inputs and checks for `causal_attention`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxdsa
 from jaxdsa import reference
+from jaxdsa._src.ops.dense.core import dense_options
 from tests.support import assert_close, in_float64, normal, with_gradients
 
 
@@ -36,3 +38,27 @@ def check_dense(path, ids, inputs, cotangent, repeatable=False, **options):
     want = in_float64(dense_attention(reference, **options), inputs, (ids,), cotangent)
     assert_close(got, want, path.tolerance)
     return got
+
+
+def check_masked(path, tokens, rows, widths):
+    """One batch row's mask keeps whole tiles, and the other's leaves a query nothing."""
+    shapes = (tokens, widths[0]), (rows, widths[0]), (rows, widths[1]), (tokens, widths[1])
+    *inputs, d_out = (normal(n, 2, x, 1, y, dtype=path.dtype) for n, (x, y) in enumerate(shapes))
+    stop = np.tile(np.arange(rows - tokens, rows, dtype=np.int32) + 1, (2, 1))
+    mask = (normal(4, 2, tokens, rows) > 0) & (np.arange(rows) < stop[..., None])
+    mask[0, :, :128], mask[1, 7] = True, False
+    backend = dense_options(path.dtype, *widths, 0.1, path.implementation, False).backend
+
+    @jax.jit
+    def ours(*inputs):
+        given, sinks = (*inputs, (0 * stop, stop)), jnp.full((2, 1), -jnp.inf)
+        out, lse = backend.forward(*given, sinks, mask, scale=0.1)
+        delta = (out.astype(jnp.float32) * d_out).sum(axis=-1)
+        return out, backend.backward(*given, d_out, lse, delta, mask, scale=0.1, repeatable=False)
+
+    @with_gradients
+    def formula(query, key, value):
+        weights = jax.nn.softmax(0.1 * query[:, :, 0] @ key[:, :, 0].mT, where=mask)
+        return (weights @ value[:, :, 0])[:, :, None]
+
+    assert_close(ours(*inputs), in_float64(formula, tuple(inputs), (), d_out), path.tolerance)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxdsa
 from jaxdsa import reference
 from jaxdsa._src.ops.blocks import fold_tiles
-from tests.dense_support import check_dense, dense_attention, dense_case
+from tests.dense_support import check_dense, check_masked, dense_attention, dense_case
 from tests.support import (
     KERNELS,
     KERNELS_FP16,
@@ -165,3 +165,11 @@ def test_bad_input(changes, message):
     arrays = dict.fromkeys(["key", "value"], normal(0, 1, 5, 2, 8))
     with pytest.raises(ValueError, match=message):
         jaxdsa.causal_attention(normal(0, 1, 5, 4, 8), **arrays | changes)
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [(24, 16), *(pytest.param(x, marks=pytest.mark.slow) for x in ((192, 128), (256, 256)))],
+)
+def test_a_mask_within_the_ranges(path, widths):
+    check_masked(path, 300, 1100, widths)

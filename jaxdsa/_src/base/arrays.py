@@ -19,3 +19,10 @@ def wide_type(dtype: Any) -> Any:
 def numpy_for(*arrays: Any) -> Any:
     """NumPy unless an array is JAX's, so that work on the host stays on the host."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """[B, T, group, in] and [in, group, out] give [B, T, group, out]."""
+    # With the batch as an axis of its own, XLA transposes the result instead of laying it out.
+    folded = jnp.einsum("ngi,igo->ngo", fold_batch(x), kernel)
+    return folded.reshape(*x.shape[:3], -1)

@@ -13,7 +13,7 @@ class DenseBackend(Protocol):
 
     Each query sees the rows `[start, stop)` of `ranges`, both [B, T], and neither falls from one
     query to the next. Rows that no query sees are finite, and so is all that `backward` is given
-    for a query with no rows, apart from its LSE.
+    for a query with no rows, apart from its LSE. A `mask` [B, T, S] keeps some of those rows.
     """
 
     @property
@@ -29,6 +29,7 @@ class DenseBackend(Protocol):
         value: jax.Array,
         ranges: Ranges,
         sinks: jax.Array,
+        mask: jax.Array | None = None,
         /,
         *,
         scale: float,
@@ -44,6 +45,7 @@ class DenseBackend(Protocol):
         d_out: jax.Array,
         lse: jax.Array,
         delta: jax.Array,
+        mask: jax.Array | None = None,
         /,
         *,
         scale: float,

@@ -45,9 +45,17 @@ class LossBackend(Protocol):
         """The gradients of `index_scores` for query, key and weights, in float32."""
 
     def patch_log_targets(
-        self, query: jax.Array, key: jax.Array, ranges: Ranges, lse: jax.Array, /, *, scale: float
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        ranges: Ranges,
+        lse: jax.Array,
+        mask: jax.Array | None = None,
+        /,
+        *,
+        scale: float,
     ) -> jax.Array:
-        """As `log_targets`, for keys with heads."""
+        """As `log_targets`, for keys with heads. With a `mask`, only its pairs count."""
 
     def patch_scores(
         self, query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array, /

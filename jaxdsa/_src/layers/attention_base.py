@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
     stage: Stage
     attention: AttentionOptions
-    dense: DenseOptions | None  # If this stage attends with expanded heads.
+    dense: DenseOptions | None  # If the heads can be expanded.
     topk: TopkOptions | None
     loss: LossOptions | None
 
@@ -184,8 +184,7 @@ class AttentionLayer(CachingLayer):
                 (dtype, dtype), dim, config.index_head_dim, scale, wanted, self.repeatable
             )
         attention = attention_options(dtype, dim, value_dim, scale, wanted, self.repeatable)
-        dense = self._dense_options(dtype) if self.stage in ("warmup", "dense") else None
-        return Plan(self.stage, attention, dense, topk, loss)
+        return Plan(self.stage, attention, self._dense_options(dtype), topk, loss)
 
     def _dense_options(self, dtype: Any) -> DenseOptions | None:
         return None

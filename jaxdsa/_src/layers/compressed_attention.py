@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.arrays import project_groups, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
@@ -21,7 +21,7 @@ from jaxdsa._src.layers.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
-from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
+from jaxdsa._src.layers.projections import merged_kernel, project
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.attention.merge import Partial
 from jaxdsa._src.ops.implementation import Implementation

@@ -4,18 +4,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdsa._src.layers.base import Layer, Parts
-from jaxdsa._src.layers.projections import merged_kernel, project, project_groups
+from jaxdsa._src.layers.projections import merged_kernel, project
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend
 from jaxdsa._src.ops.dense.core import DenseOptions, attend_to_ranges
+from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate_last
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
 # To expand a cached row costs about as much as so many absorbed queries.
-_WORTH_EXPANDING = 128
+WORTH_EXPANDING = 128
 
 
 class Latents(NamedTuple):
@@ -25,24 +25,22 @@ class Latents(NamedTuple):
     query_latent: jax.Array
     query: jax.Array  # [B, T, H, key width]
     kv: jax.Array  # [B, T, row width]
-    key_map: jax.Array  # [row width, H, key width]
-    value_map: jax.Array  # [latent, H, value width]
+    maps: HeadMaps
 
     @property
     def expand(self) -> Any:
-        """From rows of `kv` to each head's keys and values."""
-        return jax.tree_util.Partial(_expand, self.key_map, self.value_map)
+        """As `attend_densely` takes it."""
+        return jax.tree_util.Partial(HeadMaps.expand, self.maps)
 
     @property
     def absorbed_query(self) -> jax.Array:
-        """A query for the rows of `kv` themselves."""
-        return project_groups(self.query, self.key_map.transpose(2, 1, 0))
+        return self.maps.absorb(self.query)
 
     def attend_to(
         self, shards: Shards, selection: Selection, options: AttentionOptions
     ) -> jax.Array:
         out, _ = attend(shards, self.absorbed_query, self.kv, selection, options=options)
-        return project_groups(out, self.value_map)
+        return self.maps.values_of(out)
 
     def attend_to_all(
         self,
@@ -52,18 +50,11 @@ class Latents(NamedTuple):
         dense: DenseOptions | None,
     ) -> jax.Array:
         """Where `kv` is a cache."""
-        if dense is not None and self.query.shape[1] >= _WORTH_EXPANDING:
+        if dense is not None and self.query.shape[1] >= WORTH_EXPANDING:
             key, value = self.expand(self.kv)
             return attend_to_ranges(self.query, key, value, visible, dense)
         everything = Selection(ranges=(visible,), longest_ranges=(self.kv.shape[1],))
         return self.attend_to(shards, everything, absorbed)
-
-
-def _expand(key_map: jax.Array, value_map: jax.Array, kv: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(
-        (kv[..., : len(maps)] @ lax.collapse(maps, 1)).reshape(*kv.shape[:2], *maps.shape[1:])
-        for maps in (key_map, value_map)
-    )
 
 
 class LatentLayer(Layer):
@@ -111,7 +102,7 @@ class LatentLayer(Layer):
         query = rotate_last(query.reshape(*x.shape[:2], *key_map.shape[1:]), angles)
         latent, shared = jnp.split(project(self.kv_a_proj_with_mqa, x), [len(value_map)], axis=-1)
         kv = jnp.concatenate([self.kv_a_layernorm(latent), rotate_last(shared, angles)], axis=-1)
-        return Latents(angles, query_latent, query, kv, key_map, value_map)
+        return Latents(angles, query_latent, query, kv, HeadMaps(key_map, value_map))
 
     def _head_maps(self, shards: Shards, dtype: Any) -> tuple[jax.Array, jax.Array]:
         config, maps = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)

@@ -30,13 +30,6 @@ def beside_a_copy(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.
     return lax.optimization_barrier(apply(lax.optimization_barrier(x.repeat(2, axis=1))))[:, :1]
 
 
-def project_groups(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """[B, T, group, in] and [in, group, out] give [B, T, group, out]."""
-    # With the batch as an axis of its own, XLA transposes the result instead of laying it out.
-    folded = jnp.einsum("ngi,igo->ngo", lax.collapse(x, 0, 2), kernel)
-    return folded.reshape(*x.shape[:3], -1)
-
-
 def merged_kernel(name: str, module: Any) -> jax.Array:
     """The one matrix [in, out] that the module applies, for work that cannot call it."""
     call = type(module).__call__

@@ -1,5 +1,6 @@
 """The attention layer of DeepSeek-V3.2 and GLM-5."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,18 +12,21 @@ from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Token
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.cache import Appending, Slot
 from jaxdsa._src.layers.indexer import LightningIndexer
-from jaxdsa._src.layers.latent import LatentLayer
-from jaxdsa._src.layers.projections import project, project_groups
+from jaxdsa._src.layers.latent import WORTH_EXPANDING, LatentLayer
+from jaxdsa._src.layers.projections import project
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, dense_options
 from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.ops.latent.core import attend_to_selection
+from jaxdsa._src.ops.latent.forms import LatentOptions
 from jaxdsa._src.ops.loss.core import Teacher
 from jaxdsa._src.parallel.context import ContextParallel
+from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
-# The dense stages expand heads up to this width. Wider ones save little over the absorbed form.
+# Heads are expanded up to this width. Wider ones save little over the absorbed form.
 _WIDEST_EXPANDED = 256
 
 
@@ -85,6 +89,11 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         (dim, value_dim), scale = self._head_widths, self.config.softmax_scale
         return dense_options(dtype, dim, value_dim, scale, self.implementation, self.repeatable)
 
+    def _latent_options(self, plan: Plan, tokens: int) -> LatentOptions:
+        expands = tokens >= WORTH_EXPANDING and self.config.v_head_dim <= self.config.kv_lora_rank
+        dense = plan.dense.backend if plan.dense and expands else None
+        return LatentOptions(plan.attention, dense, plan.loss.backend if plan.loss else None)
+
     def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
         x, ids = tokens.x, tokens.segment_ids
         found = self._latents(shards, x, tokens.positions)
@@ -94,14 +103,19 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         )
         indices, attended = plan.choose_keys(shards, indexer, visible, tokens.indices)
         absorbed, kv = found.absorbed_query, found.kv
-        if plan.dense is None:
-            out, lse = attend(shards, absorbed, kv, attended, options=plan.attention)
-            out, teacher = project_groups(out, found.value_map), Teacher(absorbed, kv, lse)
-        else:
+        if plan.stage in ("warmup", "dense") and plan.dense is not None:
             out, lse = attend_densely(
                 shards, found.query, kv, ids, expand=found.expand, options=plan.dense
             )
             teacher = Teacher(found.query, kv, lse, found.expand)
+        elif attended.indices is None or Exchange(shards, Keys(kv, attended)).in_parts:
+            out, lse = attend(shards, absorbed, kv, attended, options=plan.attention)
+            out, teacher = found.maps.values_of(out), Teacher(absorbed, kv, lse)
+        else:
+            keys = Keys(kv, dataclasses.replace(visible, indices=indices))
+            options = self._latent_options(plan, x.shape[0] * x.shape[1])
+            out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
+            teacher = Teacher(found.query, kv, lse, log_targets=targets)
         y = project(self.o_proj, lax.collapse(out, 2))
         if indexer is None:
             return y, AttentionAux()

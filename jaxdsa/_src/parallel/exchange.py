@@ -76,7 +76,7 @@ class Exchange:
         `origins` [B or 1, S] are the rows' places in the original order, or None with local keys.
         """
         if not self.in_parts:
-            whole = self._whole()
+            whole = self.whole()
             origins = None if self.local else jnp.arange(whole.length, dtype=jnp.int32)[None]
             return visit(None, whole, origins)
 
@@ -108,7 +108,7 @@ class Exchange:
         local keys. `rows_like` is the part of the shard that gets a gradient.
         """
         if not self.in_parts:
-            own, d_rows = visit(self._whole())
+            own, d_rows = visit(self.whole())
             d_local = None
             if self.local is not None:
                 count = self.local.length
@@ -125,7 +125,7 @@ class Exchange:
         own, d_local = (own, None) if self.local is None else hop(own, self.local, None)
         return own, d_rows, d_local
 
-    def _whole(self) -> Keys:
+    def whole(self) -> Keys:
         keys = self.keys._replace(rows=jax.tree.map(self._collect, self.keys.rows))
         return keys if self.local is None else keys.followed_by(self.local)
 

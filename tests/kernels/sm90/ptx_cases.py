@@ -213,6 +213,10 @@ def keep_columns(dtype):
     return in_registers("keep_columns", dtype, start, stop)
 
 
+def mask_by_bits():
+    return in_registers("mask_by_bits", "float32", *integers(-(2**31), 2**31, 2, 64))
+
+
 def mask_logits():
     return in_registers("mask_logits", "float32", *jnp.sort(integers(-9, 75, 2, 64), axis=0))
 

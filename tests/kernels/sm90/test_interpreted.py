@@ -17,7 +17,7 @@ from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
 from tests import step_support as steps
 from tests.delta_support import check_delta, delta_case
-from tests.dense_support import check_dense, dense_case
+from tests.dense_support import check_dense, check_masked, dense_case
 from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
 from tests.kernels.sm90 import twins
@@ -199,12 +199,9 @@ def test_dense_loss(ids, sizes):
     assert_close(got, in_float64(loss(reference, lse=lse), *arguments), KERNELS.tolerance)
 
 
-@pytest.mark.parametrize(
-    ("heads", "widths"),
-    [((2, 1), (128, 128)), ((1, 1), (24, 16)), ((1, 1), (192, 128)), ((1, 1), (256, 256))],
-)
-def test_causal_attention(monkeypatch, heads, widths):
-    """The detector takes two blocks' registers for one, so it sees the forward pass only below."""
+@pytest.fixture
+def forward_unwatched(monkeypatch):
+    """The detector takes two blocks' registers for one, so it sees the forward pass only alone."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from jaxdsa._src.kernels.sm90.dense import backend
@@ -214,8 +211,19 @@ def test_causal_attention(monkeypatch, heads, widths):
             return launch(*arguments)
 
     monkeypatch.setattr(backend, "attend_ranges", unwatched)
+
+
+@pytest.mark.parametrize(
+    ("heads", "widths"),
+    [((2, 1), (128, 128)), ((1, 1), (24, 16)), ((1, 1), (192, 128)), ((1, 1), (256, 256))],
+)
+def test_causal_attention(forward_unwatched, heads, widths):
     ids = segments([140, -2, 9])
     check_dense(KERNELS, ids, *dense_case(KERNELS, ids, heads, widths))
+
+
+def test_a_mask_within_the_ranges(forward_unwatched):
+    check_masked(KERNELS, 70, 200, (192, 128))
 
 
 def test_one_block_of_causal_attention_over_several_tiles():

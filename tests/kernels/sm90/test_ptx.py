@@ -25,6 +25,7 @@ CASES = [
     ("in_registers", "widen", jnp.bfloat16),
     ("keep_columns", jnp.bfloat16),
     ("keep_columns", jnp.float16),
+    ("mask_by_bits",),
     ("mask_logits",),
     ("tma_add",),
 ]

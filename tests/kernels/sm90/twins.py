@@ -91,6 +91,11 @@ def keep_columns(matrix, start, stop):
     return jnp.where((start[:, None] <= column) & (column < stop[:, None]), matrix, 0)
 
 
+def mask_by_bits(s, *words):
+    bits = jnp.stack(words, axis=1)[..., None] >> jnp.arange(32) & 1
+    return jnp.where(bits.reshape(s.shape) == 1, s, -jnp.inf)
+
+
 def mask_logits(s, start, stop):
     column = jnp.arange(s.shape[1])
     return jnp.where((start[:, None] <= column) & (column < stop[:, None]), s, -jnp.inf)

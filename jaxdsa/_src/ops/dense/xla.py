@@ -28,38 +28,38 @@ def forward(
     value: jax.Array,
     ranges: Ranges,
     sinks: jax.Array,
+    mask: jax.Array | None = None,
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
-    def over_tile(first: jax.Array, query: jax.Array, key: Any, value: Any, ranges: Any) -> Partial:
+    def over_tile(first: jax.Array, query: jax.Array, key: Any, value: Any, *seen: Any) -> Partial:
         keys, values = _tiles(first, key, value)
-        logits = _masked_logits(query, keys, ranges, scale)
+        logits = _masked_logits(query, keys, first, scale, *seen)
         top = logits.max(axis=-1, keepdims=True)
         weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
         total = weights.sum(axis=-1, keepdims=True)
         out = product("nkgs,skd->nkgd", weights, values) / jnp.maximum(total, 1)
         return Partial(out, (top + jnp.log(total))[..., 0])
 
-    def fold(part: Any, query: jax.Array, key: Any, value: Any, ranges: Any, sinks: Any) -> Any:
+    def fold(part: Any, query: jax.Array, key: Any, value: Any, seen: Any, sinks: Any) -> Any:
         def visit(so_far: Partial, first: jax.Array, ranges: Ranges) -> Partial:
-            return so_far.merge(part(first, query, key, value, ranges))
+            return so_far.merge(part(first, query, key, value, ranges, seen[1]))
 
         nothing, keys = Partial.empty(query, value.shape[-1]), key.shape[-3]
-        whole = fold_tiles(visit, nothing, ranges, keys, min(_TILE, keys))
+        whole = fold_tiles(visit, nothing, seen[0], keys, min(_TILE, keys))
         return whole.with_sinks(sinks).astype(query.dtype), whole.lse
 
-    def row(query: jax.Array, key: jax.Array, value: jax.Array, ranges: Any, sinks: Any) -> Any:
+    def row(query: jax.Array, key: jax.Array, value: jax.Array, seen: Any, sinks: Any) -> Any:
         def block(_: None, inputs: Any) -> tuple[None, tuple[jax.Array, jax.Array]]:
             return None, fold(over_tile, inputs[0], key, value, inputs[1], sinks)
 
-        return scan_queries(block, None, (query, ranges), _query_bytes(query))[1]
+        return scan_queries(block, None, (query, seen), _query_bytes(query))[1]
 
-    grouped, sinks = _by_group(query, key), _by_group(sinks[:, None], key)
+    given = _by_group(query, key), key, value, (ranges, mask), _by_group(sinks[:, None], key)
     if query.shape[1] == 1:  # A decoding step: to go row by row would copy the whole cache.
-        every_row = jax.vmap(over_tile, (None, 0, 0, 0, 0))
-        out, lse = fold(every_row, grouped, key, value, ranges, sinks)
+        out, lse = fold(jax.vmap(over_tile, (None, 0, 0, 0, 0, 0)), *given)
     else:
-        out, lse = _each_row(row, grouped, key, value, ranges, sinks)
+        out, lse = _each_row(row, *given)
     return lax.collapse(out, 2, 4), lax.collapse(lse, 2, 4)
 
 
@@ -71,19 +71,22 @@ def backward(
     d_out: jax.Array,
     lse: jax.Array,
     delta: jax.Array,
+    mask: jax.Array | None = None,
     *,
     scale: float,
     repeatable: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     wide = wide_type(query.dtype)
 
-    def row(key: jax.Array, value: jax.Array, ranges: Any, per_query: Any) -> Any:
+    def row(key: jax.Array, value: jax.Array, seen: Any, per_query: Any) -> Any:
         def block(d_rows: Any, inputs: Any) -> tuple[Any, jax.Array]:
-            ranges, (query, d_out, lse, delta) = inputs
+            (ranges, mask), (query, d_out, lse, delta) = inputs
 
             def visit(sums: Any, first: jax.Array, ranges: Ranges) -> Any:
                 keys, values = _tiles(first, key, value)
-                p = jnp.exp(_masked_logits(query, keys, ranges, scale) - lse[..., None])
+                p = jnp.exp(
+                    _masked_logits(query, keys, first, scale, ranges, mask) - lse[..., None]
+                )
                 ds = scale * p * (product("nkgd,skd->nkgs", d_out, values) - delta[..., None])
                 terms = product("nkgs,nkgd->skd", ds, query), product("nkgs,nkgd->skd", p, d_out)
                 d_rows = tuple(
@@ -99,11 +102,11 @@ def backward(
             return d_rows, d_query.astype(query.dtype)
 
         zeros = jnp.zeros_like(key, wide), jnp.zeros_like(value, wide)
-        return scan_queries(block, zeros, (ranges, per_query), _query_bytes(per_query[0]))
+        return scan_queries(block, zeros, (seen, per_query), _query_bytes(per_query[0]))
 
     lse = jnp.where(lse == -jnp.inf, jnp.inf, lse)
     per_query = [_by_group(x, key) for x in (query, d_out, lse, delta)]
-    (d_key, d_value), d_query = _each_row(row, key, value, ranges, per_query)
+    (d_key, d_value), d_query = _each_row(row, key, value, (ranges, mask), per_query)
     return d_query.reshape(query.shape), d_key, d_value
 
 
@@ -120,8 +123,12 @@ def _tiles(first: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
     return [lax.dynamic_slice_in_dim(x, first, min(_TILE, len(x))) for x in arrays]
 
 
-def _masked_logits(query: jax.Array, keys: jax.Array, ranges: Ranges, scale: float) -> jax.Array:
+def _masked_logits(
+    query: jax.Array, keys: jax.Array, first: jax.Array, scale: float, ranges: Ranges, mask: Any
+) -> jax.Array:
     seen = as_mask(ranges, len(keys))
+    if mask is not None:
+        seen &= lax.dynamic_slice_in_dim(mask, first, len(keys), 1)
     return jnp.where(seen[:, None, None], scale * product("nkgd,skd->nkgs", query, keys), -jnp.inf)
 
 

@@ -68,6 +68,7 @@ class Teacher(NamedTuple):
     kv: jax.Array  # What travels.
     lse: jax.Array
     expand: Any = None  # As in `attend_densely`.
+    log_targets: Any = None  # [B, T, K], if the attention has found them on its way.
 
     def keys_of(self, rows: jax.Array) -> jax.Array:
         """[B, S, Hk, D], from some rows of `kv`."""
@@ -106,7 +107,8 @@ def _sparse_forward(
     options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, selection: Selection
 ) -> tuple[jax.Array, Any]:
     unknown = jnp.full_like(jnp.asarray(selection.indices), -jnp.inf, teacher.lse.dtype)
-    target, guess = Exchange(shards, Keys((indexer.key, teacher.kv), selection)).reduce(
+    rows = indexer.key, teacher.kv if teacher.log_targets is None else None
+    target, guess = Exchange(shards, Keys(rows, selection)).reduce(
         functools.partial(_log_terms, options, shards, indexer, teacher),
         # A slot is -inf in every part but the one that holds its key.
         functools.partial(jax.tree.map, jnp.maximum),
@@ -205,25 +207,31 @@ def _log_terms(
     options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, keys: Keys
 ) -> tuple[jax.Array, jax.Array]:
     """Per slot, the unnormalised logs of the target and of the guess; -inf with no key."""
-    backend, ((index_key, rows), selection) = options.backend, keys
-    indices = jnp.asarray(selection.indices)
+    (index_key, rows), selection = keys
+    indices, target = jnp.asarray(selection.indices), teacher.log_targets
+    if target is None:
+        target = _log_targets(options, teacher, rows, selection)
+    scores = options.backend.index_scores(indexer.query, index_key, selection, indexer.weights)
+    return _masked_terms(shards, target, scores, (indices >= 0) & (indices < keys.length))
+
+
+def _log_targets(
+    options: LossOptions, teacher: Teacher, rows: jax.Array, selection: Selection
+) -> jax.Array:
     query, key, listed, lse = varying_like(
         (teacher.query, teacher.keys_of(rows), selection, teacher.lse)
     )
 
     def add(total: jax.Array, group: Any) -> tuple[jax.Array, None]:
         query, kv, lse = group
-        terms = backend.log_targets(query, kv, listed, lse, scale=options.scale)
+        terms = options.backend.log_targets(query, kv, listed, lse, scale=options.scale)
         return jnp.logaddexp(total, terms), None
 
     if key.shape[2] == 1:
-        target = backend.log_targets(query, key[:, :, 0], listed, lse, scale=options.scale)
-    else:
-        query, lse = (by_key_head(x, key.shape[2]) for x in (query, lse))
-        nothing = varying_like(jnp.full_like(indices, -jnp.inf, lse.dtype), key)
-        target, _ = lax.scan(add, nothing, (query, jnp.moveaxis(key, 2, 0), lse))
-    scores = backend.index_scores(indexer.query, index_key, selection, indexer.weights)
-    return _masked_terms(shards, target, scores, (indices >= 0) & (indices < keys.length))
+        return options.backend.log_targets(query, key[:, :, 0], listed, lse, scale=options.scale)
+    query, lse = (by_key_head(x, key.shape[2]) for x in (query, lse))
+    nothing = varying_like(jnp.full_like(jnp.asarray(listed.indices), -jnp.inf, lse.dtype), key)
+    return lax.scan(add, nothing, (query, jnp.moveaxis(key, 2, 0), lse))[0]
 
 
 def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:

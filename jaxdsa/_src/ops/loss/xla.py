@@ -81,7 +81,13 @@ def index_gradients(
 
 
 def patch_log_targets(
-    query: jax.Array, key: jax.Array, ranges: Ranges, lse: jax.Array, *, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    ranges: Ranges,
+    lse: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    scale: float,
 ) -> jax.Array:
     def add(total: jax.Array, products: jax.Array, lse: jax.Array) -> jax.Array:
         return jnp.logaddexp(total, scale * products - lse)

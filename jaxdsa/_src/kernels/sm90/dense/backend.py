@@ -37,13 +37,14 @@ def forward(
     value: jax.Array,
     ranges: Ranges,
     sinks: jax.Array,
+    mask: jax.Array | None = None,
     *,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
-    if query.shape[1] == 1 and query.shape[2] <= TILE * key.shape[2]:
+    if query.shape[1] == 1 and query.shape[2] <= TILE * key.shape[2] and mask is None:
         return _step(query, key, value, ranges, sinks.astype(jnp.float32), scale)
     folded = fold(query), fold(key), fold(value), fold_ranges(ranges, key.shape[1])
-    out, lse = attend_ranges(*folded, sinks.astype(jnp.float32), scale)
+    out, lse = attend_ranges(*folded, sinks.astype(jnp.float32), pad_mask(mask), scale)
     return unfold(out, (*query.shape[:3], value.shape[3])), unfold(lse.T, query.shape[:3])
 
 
@@ -77,6 +78,7 @@ def backward(
     d_out: jax.Array,
     lse: jax.Array,
     delta: jax.Array,
+    mask: jax.Array | None = None,
     *,
     scale: float,
     repeatable: bool,
@@ -88,14 +90,15 @@ def backward(
     (rows, key_heads, dim), value_dim = operands.key.shape, operands.value.shape[2]
     ranges = fold_ranges(ranges, key.shape[1])
     splits = group_splits(query.shape[2] // key_heads, key_heads * rows // BLOCK)
-    given = operands, transposed_ranges(ranges, rows), scale
+    mask = pad_mask(mask)
+    given = operands, transposed_ranges(ranges, rows), None if mask is None else mask.mT, scale
 
     if max(dim, value_dim) <= WIDEST_WITH_DQ and not repeatable:
         sums = jax.new_ref(jnp.zeros(operands.query.shape, jnp.float32))
         d_key, d_value = key_gradients(*given, "kv", splits, sums)
         d_query = jax.freeze(sums) * scale
     else:
-        d_query = query_gradients(operands, ranges, scale)
+        d_query = query_gradients(operands, ranges, mask, scale)
         if dim + value_dim <= MOST_CHANNELS:
             d_key, d_value = key_gradients(*given, "kv", splits)
         else:
@@ -122,6 +125,14 @@ def fold(x: jax.Array, multiple: int = BLOCK) -> jax.Array:
     batch, tokens, heads, *width = x.shape
     padded = round_up(tokens, multiple), heads, *(round_up(size, TILE) for size in width)
     return fold_batch(pad_to(x, batch, *padded))
+
+
+def pad_mask(mask: jax.Array | None, multiple: int = BLOCK) -> jax.Array | None:
+    if mask is None:
+        return None
+    return pad_to(
+        mask, len(mask), round_up(mask.shape[1], BLOCK), round_up(mask.shape[2], multiple)
+    )
 
 
 def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

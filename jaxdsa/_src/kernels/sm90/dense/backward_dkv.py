@@ -65,6 +65,7 @@ class _Smem(NamedTuple):
 def key_gradients(
     operands: Operands,
     ranges: Ranges,
+    mask: jax.Array | None,
     scale: float,
     wanted: Wanted,
     splits: int,
@@ -139,7 +140,7 @@ def key_gradients(
     shapes = ((tokens, key_heads * splits, width) for width in widths)
     out_type = [jax.ShapeDtypeStruct(x, dtype if stageable else jnp.float32) for x in shapes]
     return launch(dense_attention_dkv, key_heads * splits * blocks, out_type, [scratch])(
-        operands, Schedule.of(ranges, TILE), d_query
+        operands, Schedule.of(ranges, TILE, mask), d_query
     )
 
 

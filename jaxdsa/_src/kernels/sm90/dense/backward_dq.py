@@ -54,7 +54,9 @@ class _Smem(NamedTuple):
     turn: Ref
 
 
-def query_gradients(operands: Operands, ranges: Ranges, scale: float) -> jax.Array:
+def query_gradients(
+    operands: Operands, ranges: Ranges, mask: jax.Array | None, scale: float
+) -> jax.Array:
     (tokens, heads, dim), (_, key_heads, value_dim) = operands.query.shape, operands.value.shape
     group, blocks, dtype = heads // key_heads, tokens // BLOCK, operands.query.dtype
     tile = 2 * TILE if max(dim, value_dim) <= 128 else TILE
@@ -95,7 +97,7 @@ def query_gradients(operands: Operands, ranges: Ranges, scale: float) -> jax.Arr
     )
     out_type = jax.ShapeDtypeStruct(operands.query.shape, dtype)
     return launch(dense_attention_dq, heads * blocks, out_type, [scratch])(
-        operands, Schedule.of(ranges, tile)
+        operands, Schedule.of(ranges, tile, mask)
     )
 
 

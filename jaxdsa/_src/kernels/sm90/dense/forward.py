@@ -70,6 +70,7 @@ def attend_ranges(
     value: jax.Array,
     ranges: Ranges,
     sinks: jax.Array,
+    mask: jax.Array | None,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
     """O [N, H, Dv], and the LSE without the sink [H, N]. `sinks` is [B, H]."""
@@ -127,7 +128,7 @@ def attend_ranges(
         values=Stages.scratch(2, dtype, tile, value_dim),
     )
     return launch(dense_attention_forward, heads * blocks, out_type, [scratch])(
-        [query, key, value], Schedule.of(ranges, tile), sinks
+        [query, key, value], Schedule.of(ranges, tile, mask), sinks
     )
 
 

@@ -43,6 +43,7 @@ def sum_over_heads(
     per_head: jax.Array,
     batch: int,
     scale: float | None,
+    mask: jax.Array | None,
 ) -> jax.Array:
     """[N, H, D], [S, Hk, D] and [H, N] give [N, S / batch], arbitrary outside the ranges.
 
@@ -113,7 +114,7 @@ def sum_over_heads(
     ]
     out_type = jax.ShapeDtypeStruct((tokens, rows // batch), jnp.float32)
     return launch(indexer_loss_head_sums, blocks * patches, out_type, scratch)(
-        [query, key, per_head], Schedule.of(ranges, BLOCK)
+        [query, key, per_head], Schedule.of(ranges, BLOCK, mask)
     )
 
 

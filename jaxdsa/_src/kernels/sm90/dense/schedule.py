@@ -13,7 +13,9 @@ from jax.experimental import pallas as pl
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import PER_ROW, TILE, load_small, sm_count
-from jaxdsa._src.sequence.selection import Ranges
+from jaxdsa._src.sequence.selection import Ranges, first_rows
+
+_WORD = 32
 
 
 def transposed_ranges(ranges: Ranges, columns: int) -> Ranges:
@@ -30,17 +32,37 @@ class Schedule(NamedTuple):
     stop: Any
     # [blocks, 5], longest first: the block, its tiles' range, and that of those with no mask.
     blocks: Any
+    bits: Any  # int32 [rows, a batch row's columns / 32]: a mask within the ranges, or None.
 
     @classmethod
-    def of(cls, ranges: Ranges, tile: int) -> "Schedule":
+    def of(cls, ranges: Ranges, tile: int, mask: jax.Array | None = None) -> "Schedule":
+        """`mask` is [B, rows, columns], before the batch is folded into both."""
         starts, stops = (bound.reshape(-1, BLOCK) for bound in ranges)
         sees = starts < stops
         end = pl.cdiv(jnp.where(sees, stops, 1).max(axis=1), tile)
         # A block that sees nothing takes one step, over a tile that is all masked.
         first = jnp.minimum(jnp.where(sees, starts, 2**31 - 1).min(axis=1) // tile, end - 1)
         unmasked = pl.cdiv(starts.max(axis=1), tile), stops.min(axis=1) // tile
+        if mask is not None:
+            unmasked = _whole_tiles(mask, tile)
         blocks = jnp.stack([jnp.arange(len(starts)), first, end, *unmasked], axis=1)
-        return cls(*ranges, blocks[jnp.argsort(first - end)])
+        return cls(*ranges, blocks[jnp.argsort(first - end)], jax.tree.map(_as_bits, mask))
+
+
+def _whole_tiles(mask: jax.Array, tile: int) -> Ranges:
+    """For each block, the first run of tiles that the mask keeps whole."""
+    batch, rows, columns = mask.shape
+    is_whole = mask.reshape(batch, rows // BLOCK, BLOCK, -1, tile).all(axis=(2, 4))
+    number, tiles = lax.broadcasted_iota(jnp.int32, is_whole.shape, 2), columns // tile
+    low = number.min(axis=2, where=is_whole, initial=tiles)
+    high = number.min(axis=2, where=~is_whole & (number > low[..., None]), initial=tiles)
+    earlier = first_rows(batch, tiles)
+    return (low + earlier).ravel(), (high + earlier).ravel()
+
+
+def _as_bits(mask: jax.Array) -> jax.Array:
+    flags = mask.reshape(-1, mask.shape[2] // _WORD, _WORD).astype(jnp.int32)
+    return (flags << jnp.arange(_WORD)[None, None]).sum(axis=2)
 
 
 class Walk(NamedTuple):
@@ -76,9 +98,14 @@ class Walk(NamedTuple):
         return index + lax.shift_right_logical(self.block + step, 31)
 
     def masked(self, s: jax.Array, tile: jax.Array, consumer: Any) -> jax.Array:
-        """S with -inf outside each row's range."""
+        """S with -inf outside each row's range, or its mask."""
 
         def mask() -> jax.Array:
+            if (bits := self.schedule.bits) is not None:
+                count, rows = s.shape[1] // _WORD, self.rows(consumer)
+                first = lax.rem(tile * count, bits.shape[1])
+                words = [load_small(bits.at[rows, first + n], PER_ROW) for n in range(count)]
+                return ptx.mask_by_bits(s, *words)
             bounds = (load_small(x.at[self.rows(consumer)], PER_ROW) for x in self.schedule[:2])
             return ptx.mask_logits(s, *(bound - tile * s.shape[1] for bound in bounds))
 

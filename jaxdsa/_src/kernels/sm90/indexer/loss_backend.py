@@ -110,10 +110,16 @@ def index_gradients(
 
 @launches_kernels
 def patch_log_targets(
-    query: jax.Array, key: jax.Array, ranges: Ranges, lse: jax.Array, *, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    ranges: Ranges,
+    lse: jax.Array,
+    mask: jax.Array | None = None,
+    *,
+    scale: float,
 ) -> jax.Array:
     if key.shape[3] <= dense.WIDEST_HEAD:
-        return _per_pair(query, key, ranges, lse * LOG2_E, scale)
+        return _per_pair(query, key, ranges, lse * LOG2_E, scale, mask)
     rows = jnp.arange(key.shape[1])[None, None]
     listed = Selection(jnp.where(as_mask(ranges, key.shape[1]), rows, -1))
     queries, lses = (jnp.split(x, key.shape[2], axis=2) for x in (query, lse))
@@ -124,7 +130,7 @@ def patch_log_targets(
 
 @launches_kernels
 def patch_scores(query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array) -> jax.Array:
-    return _per_pair(query, key[:, :, None], ranges, weights, None)
+    return _per_pair(query, key[:, :, None], ranges, weights, None, None)
 
 
 @launches_kernels
@@ -157,12 +163,19 @@ def patch_gradients(
 
 
 def _per_pair(
-    query: jax.Array, key: jax.Array, ranges: Ranges, per_head: jax.Array, scale: float | None
+    query: jax.Array,
+    key: jax.Array,
+    ranges: Ranges,
+    per_head: jax.Array,
+    scale: float | None,
+    mask: jax.Array | None,
 ) -> jax.Array:
     (batch, tokens), keys = query.shape[:2], key.shape[1]
     operands = dense.fold(query), dense.fold(key, PATCH_KEYS)
     ranges, per_head = dense.fold_ranges(ranges, keys, PATCH_KEYS), per_head.astype(jnp.float32)
-    sums = sum_over_heads(*operands, ranges, dense.fold(per_head).T, batch, scale)
+    sums = sum_over_heads(
+        *operands, ranges, dense.fold(per_head).T, batch, scale, dense.pad_mask(mask, PATCH_KEYS)
+    )
     return dense.unfold(sums, (batch, tokens, keys))
 
 

@@ -15,7 +15,13 @@ from jaxdsa._src.kernels.sm90.ptx.copies import (
     mbarriers,
     tma_add,
 )
-from jaxdsa._src.kernels.sm90.ptx.registers import keep_columns, mask_logits, swap_pairs, widen
+from jaxdsa._src.kernels.sm90.ptx.registers import (
+    keep_columns,
+    mask_by_bits,
+    mask_logits,
+    swap_pairs,
+    widen,
+)
 from jaxdsa._src.kernels.sm90.ptx.scans import (
     BLOCKED,
     SCAN_TILE,
@@ -45,6 +51,7 @@ __all__ = [
     "histogram_add",
     "init_mbarriers",
     "keep_columns",
+    "mask_by_bits",
     "mask_logits",
     "mbarrier_wait",
     "mbarriers",

@@ -102,6 +102,30 @@ def mask_logits(s: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
     return mask(s, start, stop)
 
 
+def mask_by_bits(s: jax.Array, *words: jax.Array) -> jax.Array:
+    """Float32 S with -inf where a bit is 0. A row has a word for every 32 columns."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(ACC_LAYOUT, *[PER_ROW] * len(words)), return_type=_like(s, s.dtype)
+    )
+    def mask(_: Any, s: Any, *words: Any) -> Any:
+        logits = scalars_of(s).reshape(-1, 4, 2, 2)  # A word, eight columns, a row, a pair.
+        text = """.reg .b32 own, bit; .reg .pred seen;
+            mov.u32 own, %laneid; and.b32 own, own, 3; shl.b32 own, own, 1; shr.u32 own, $8, own;"""
+        for i in range(8):
+            text += f"""and.b32 bit, own, {1 << i // 2 * 8 + i % 2}; setp.ne.u32 seen, bit, 0;
+                selp.f32 ${i}, ${9 + i}, 0fFF800000, seen;"""
+        for columns, word in zip(logits, words, strict=True):
+            for half, bits in enumerate(scalars_of(word)):
+                row, returns = columns[:, half], f"!llvm.struct<({', '.join(['f32'] * 8)})>"
+                kept = assemble(text, "=&f," * 8 + "r" + ",f" * 8, [bits, *row.flat], returns)
+                row.flat = [llvm.extractvalue(row.item(0).type, kept, [i]) for i in range(8)]
+        pair = s.registers.item(0).type
+        return _holding([vector.from_elements(pair, list(x)) for x in logits.reshape(-1, 2)], s)
+
+    return mask(s, *words)
+
+
 def _like(matrix: jax.Array, dtype: Any) -> Any:
     return plgpu.ShapeDtypeStruct(matrix.shape, dtype, layout=ACC_LAYOUT)
 

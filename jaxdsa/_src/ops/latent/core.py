@@ -1,0 +1,116 @@
+"""One rank's latent attention to selected rows, a piece of its queries at a time.
+
+Absorbed queries are three times as large as the heads' own, so they never exist whole, and the
+backward pass makes them again.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxdsa._src.base.arrays import fold_batch, wide_type
+from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.ops import remat
+from jaxdsa._src.ops.latent.forms import Absorbed, Attended, Expanded, LatentOptions, Piece
+from jaxdsa._src.ops.latent.maps import HeadMaps
+from jaxdsa._src.parallel.exchange import Exchange, Keys
+from jaxdsa._src.parallel.shards import Shards
+
+_SHORTEST_PIECE, _MOST_PIECES = 4096, 8
+_MOST_SHARDS_SUMMED = 32  # Each piece adds to the gradients of all ranks' rows.
+_NO_GRADIENT: Any = None
+
+
+class _Inputs(NamedTuple):
+    query: jax.Array
+    keys: Keys
+    maps: HeadMaps
+
+
+@jax.named_scope("sparse_mla")
+def attend_to_selection(
+    shards: Shards[Any], query: jax.Array, keys: Keys, maps: HeadMaps, options: LatentOptions
+) -> tuple[jax.Array, jax.Array, Any]:
+    """The heads' values, and with no gradient the LSE and any targets for the indexer.
+
+    Its selection is a list, and the one range that each query sees. The exchange does not stream.
+    """
+    values, *others = _attend(
+        options, shards, varying_like(_Inputs(query, keys, maps), shards.rank)
+    )
+    return values, *lax.stop_gradient(others)
+
+
+def _pieces(shards: Shards[Any], inputs: _Inputs, whole: Keys) -> list[tuple[slice, Piece]]:
+    """With the batch folded into both queries and rows."""
+    query, selection = fold_batch(inputs.query), whole.selection.folded(whole.length)
+    most = min(_MOST_PIECES, max(_MOST_SHARDS_SUMMED // shards.count, 1))
+    size = -(-len(query) // (most * _SHORTEST_PIECE)) * _SHORTEST_PIECE
+    per_query, rows = (query, selection.indices, *selection.ranges), fold_batch(whole.rows)[None]
+    return [
+        (
+            own,
+            Piece._make(
+                (*jax.tree.map(lambda x, own=own: x[None, own], per_query), rows, inputs.maps)
+            ),
+        )
+        for own in (slice(first, first + size) for first in range(0, len(query), size))
+    ]
+
+
+# Pieces are not a scan, which would copy what each keeps. With `jit` they share one trace.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _in_form(name: str, static: tuple[Any, ...], is_expanded: Any, *arrays: Any) -> Any:
+    def run(form: type) -> Callable[..., Any]:
+        return lambda *x: varying_like(getattr(form, name)(*static, *x), x)
+
+    if is_expanded is None:
+        return run(Absorbed)(*arrays)
+    return lax.cond(is_expanded, run(Expanded), run(Absorbed), *arrays)
+
+
+def _joined(like: jax.Array, *parts: jax.Array) -> jax.Array:
+    return jnp.concatenate(parts, axis=1).reshape(*like.shape[:2], *parts[0].shape[2:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: LatentOptions, *arguments: Any) -> Any:
+    return _forward(options, *arguments)[0]
+
+
+def _forward(options: LatentOptions, shards: Shards[Any], inputs: _Inputs) -> Any:
+    results, saved = [], []
+    for _, piece in _pieces(shards, inputs, Exchange(shards, inputs.keys).whole()):
+        is_expanded = options.dense and piece.is_cheaper_expanded()
+        kept, lse, targets = _in_form("forward", (options,), is_expanded, piece)
+        found = Attended(checkpoint_name(kept, remat.OUTPUT), checkpoint_name(lse, remat.LSE), None)
+        results.append((_in_form("values", (), is_expanded, inputs.maps, found.kept), lse, targets))
+        saved.append((is_expanded, found))
+    return jax.tree.map(functools.partial(_joined, inputs.query), *results), (shards, inputs, saved)
+
+
+def _backward(options: LatentOptions, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    (shards, inputs, saved), d_values = residuals, fold_batch(cotangents[0])
+    # Without the barrier XLA would reuse the forward pass's rows and queries, and so keep them.
+    inputs, d_values = lax.optimization_barrier((inputs, d_values))
+
+    def visit(whole: Keys) -> tuple[Any, jax.Array]:
+        pieces, d_queries = _pieces(shards, inputs, whole), []
+        sums = jax.tree.map(lambda x: jnp.zeros_like(x, wide_type(x.dtype)), pieces[0][1][-2:])
+        for (own, piece), (is_expanded, found) in zip(pieces, saved, strict=True):
+            given = piece, found, d_values[None, own], *sums
+            d_query, *sums = _in_form("backward", (options,), is_expanded, *given)
+            d_queries.append(d_query)
+        return (_joined(inputs.query, *d_queries), sums[1]), sums[0].reshape(whole.rows.shape)
+
+    (d_query, d_maps), d_kv, _ = Exchange(shards, inputs.keys).sum_gradients(visit, None, None)
+    gradients = _Inputs(d_query, Keys(d_kv, _NO_GRADIENT), d_maps)
+    return None, jax.tree.map(lambda x: x.astype(d_query.dtype), gradients)
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,174 @@
+"""Two ways for a piece of queries to attend to their selected rows, with one result.
+
+Absorbed queries meet the rows themselves. Expanded heads are narrower, and meet every row of a
+window under a mask, which is less work near a document's start.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.contracts.dense import DenseBackend
+from jaxdsa._src.contracts.loss import LossBackend
+from jaxdsa._src.ops.attention.core import AttentionOptions
+from jaxdsa._src.ops.latent.maps import HeadMaps
+from jaxdsa._src.sequence.selection import Ranges, Selection
+
+# A query may see so many times the rows that it lists, and still cost less with expanded heads.
+_BREAK_EVEN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentOptions:
+    attention: AttentionOptions
+    dense: DenseBackend | None  # Without it, all queries are absorbed.
+    loss: LossBackend | None  # With it, the indexer's targets are found too.
+
+
+class Piece(NamedTuple):
+    """Some neighbouring queries [1, P, ...], and all rows [1, S, ...]."""
+
+    query: jax.Array
+    indices: jax.Array  # Within `visible`, or -1.
+    visible: Ranges
+    kv: jax.Array
+    maps: HeadMaps
+
+    @property
+    def window(self) -> int:
+        return min(sum(self.indices.shape[1:]), self.kv.shape[1])
+
+    def is_cheaper_expanded(self) -> jax.Array:
+        """Only if its lists ascend: a mask could not count a row twice."""
+        (start, stop), rows = self.visible, self.indices.astype(jnp.uint32)
+        ascends = ((rows[..., 1:] > rows[..., :-1]) | (self.indices[..., 1:] < 0)).all()
+        fits = (start == stop) | (stop - self.first_row() <= self.window)
+        return ascends & (fits & (stop - start <= _BREAK_EVEN * rows.shape[2])).all()
+
+    def first_row(self) -> jax.Array:
+        """Of the window."""
+        start, stop = self.visible
+        return start.min(where=start < stop, initial=self.kv.shape[1] - self.window)
+
+    def no_sinks(self) -> jax.Array:
+        query = self.query
+        return jnp.full_like(query, -jnp.inf, wide_type(query.dtype), (1, query.shape[2]))
+
+
+class Attended(NamedTuple):
+    kept: jax.Array  # [1, P, H, latent]: a form's own output, from which it makes the values.
+    lse: jax.Array
+    log_targets: Any  # [1, P, K]
+
+
+class Gradients(NamedTuple):
+    query: jax.Array
+    kv: jax.Array  # The sums so far, in float32.
+    maps: HeadMaps  # The same.
+
+
+def _plus(sums: Any, terms: Any) -> Any:
+    return jax.tree.map(jnp.add, sums, terms)
+
+
+class Absorbed:
+    @staticmethod
+    def forward(options: LatentOptions, piece: Piece) -> Attended:
+        attention, scale = options.attention, options.attention.scale
+        given = piece.maps.absorb(piece.query), piece.kv, Selection(piece.indices)
+        out, lse = attention.backend.forward(
+            *given, piece.no_sinks(), None, scale=scale, value_dim=attention.value_dim
+        )
+        targets = options.loss and options.loss.log_targets(*given, lse, scale=scale)
+        return Attended(out.astype(piece.query.dtype), lse, targets)
+
+    @staticmethod
+    def values(maps: HeadMaps, kept: jax.Array) -> jax.Array:
+        return maps.values_of(kept)
+
+    @staticmethod
+    def backward(
+        options: LatentOptions, piece: Piece, found: Attended, d_values: jax.Array, *sums: Any
+    ) -> Gradients:
+        attention = options.attention
+        absorbed, to_query = jax.vjp(HeadMaps.absorb, piece.maps, piece.query)
+        of_values, d_out = jax.vjp(HeadMaps.values_of, piece.maps, found.kept)[1](d_values)
+        d_absorbed, d_kv, _ = attention.backend.backward(
+            absorbed,
+            piece.kv,
+            Selection(piece.indices),
+            d_out,
+            found.kept,
+            found.lse,
+            jnp.zeros_like(found.lse),
+            None,
+            scale=attention.scale,
+            repeatable=attention.repeatable,
+        )
+        of_keys, d_query = to_query(d_absorbed.astype(absorbed.dtype))
+        return Gradients(d_query, *_plus(sums, (d_kv, HeadMaps(of_keys.key, of_values.value))))
+
+
+class _Window(NamedTuple):
+    rows: jax.Array
+    slots: jax.Array  # The lists within it. An ignored entry lies past its end.
+    ranges: Ranges
+    mask: jax.Array
+
+    @classmethod
+    def of(cls, piece: Piece) -> "_Window":
+        first, size, queries = piece.first_row(), piece.window, piece.query.shape[1]
+        slots = jnp.where(piece.indices < 0, size, piece.indices - first)
+        start, stop = (jnp.clip(bound - first, 0, size) for bound in piece.visible)
+        mask = jnp.zeros_like(slots, bool, (1, queries, size))
+        mask = mask.at[0, jnp.arange(queries)[:, None], slots[0]].set(True, mode="drop")
+        return cls(lax.dynamic_slice_in_dim(piece.kv, first, size, 1), slots, (start, stop), mask)
+
+
+class Expanded:
+    @staticmethod
+    def forward(options: Any, piece: Piece) -> Attended:
+        window, query, scale = _Window.of(piece), piece.query, options.attention.scale
+        (key, value), targets = piece.maps.expand(window.rows), None
+        out, lse = options.dense.forward(
+            query, key, value, window.ranges, piece.no_sinks(), window.mask, scale=scale
+        )
+        if options.loss is not None:
+            given = query, key, window.ranges, lse, window.mask
+            of_pairs = options.loss.patch_log_targets(*given, scale=scale)
+            targets = jnp.take_along_axis(of_pairs, window.slots, axis=2, mode="clip")
+        unused = len(piece.maps.value) - out.shape[3]
+        return Attended(
+            jnp.pad(out.astype(query.dtype), [(0, 0)] * 3 + [(0, unused)]), lse, targets
+        )
+
+    @staticmethod
+    def values(maps: HeadMaps, kept: jax.Array) -> jax.Array:
+        return kept[..., : maps.value.shape[2]]
+
+    @staticmethod
+    def backward(
+        options: Any, piece: Piece, found: Attended, d_values: jax.Array, *sums: Any
+    ) -> Gradients:
+        window, first, dtype = _Window.of(piece), piece.first_row(), piece.query.dtype
+        expanded, pull_back = jax.vjp(HeadMaps.expand, piece.maps, window.rows)
+        delta = (d_values.astype(found.lse.dtype) * Expanded.values(piece.maps, found.kept)).sum(3)
+        d_query, *d_expanded = options.dense.backward(
+            piece.query,
+            *expanded,
+            window.ranges,
+            d_values,
+            found.lse,
+            delta,
+            window.mask,
+            scale=options.attention.scale,
+            repeatable=options.attention.repeatable,
+        )
+        d_maps, d_rows = pull_back(tuple(x.astype(dtype) for x in d_expanded))
+        d_rows += lax.dynamic_slice_in_dim(sums[0], first, piece.window, 1)
+        d_kv = lax.dynamic_update_slice_in_dim(sums[0], d_rows, first, 1)
+        return Gradients(d_query.astype(dtype), d_kv, _plus(sums[1], d_maps))
