@@ -42,9 +42,8 @@ def test_pieces_in_either_form_equal_one_absorbed_piece(precise_path, in_pieces,
         )
         return results_and_gradients(layer, x, cotangent, ids, indices=indices)
 
-    rows = slice(1 + (ranks > 1))
-    indices = jax.jit(lambda layer: layer(X, segment_ids=IDS)[1].indices)(small_layer())
-    indices = np.array(indices)
+    rows, chooser = slice(1 + (ranks > 1)), small_layer(implementation="xla")
+    indices = np.array(jax.jit(lambda layer: layer(X, segment_ids=IDS)[1].indices)(chooser))
     indices[0, 2, 3] = 1  # A row that counts twice.
     given = [x[rows] for x in (X, COTANGENT, IDS, indices)]
     want = jax.device_get(jax.jit(run)(*given))

@@ -196,16 +196,15 @@ def test_bad_input(tmp_path, arguments, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_kernels_are_as_accurate_as_the_xla_path(tmp_path, family):
-    def gradients(dtype, implementation, **choices):
-        model = tiny_model(tmp_path, family, dtype=dtype, implementation=implementation)
-        _, aux, found = run(model, tokens, ids, **choices)
-        return aux, jax.tree.leaves_with_path(jax.device_get(found))
-
-    # Enough tokens that an error is a mean, and no accident.
-    tokens = np.random.default_rng(0).integers(0, 37, (2, 24 * 40))
-    ids = np.tile(IDS, (1, 40))
-    aux, exact = gradients("float32", "xla")
-    held = {"indices": aux.indices, "routes": aux.routes}
-    ours, plain = (gradients("bfloat16", x, **held)[1] for x in ("mosaic_gpu", "xla"))
-    for (name, want), (_, got), (_, other) in zip(exact, ours, plain, strict=True):
-        assert np.linalg.norm(got - want) <= 2 * np.linalg.norm(other - want), name
+    ways = ("float32", "xla"), ("bfloat16", "mosaic_gpu"), ("bfloat16", "xla")
+    exact, *rounded = (tiny_model(tmp_path, family, dtype=x, implementation=y) for x, y in ways)
+    ids, squares = np.tile(IDS, (1, 40)), 0
+    # Some gradients are one number, whose error on one batch is an accident.
+    for tokens in np.random.default_rng(0).integers(0, 37, (32, *ids.shape)):
+        _, aux, want = run(exact, tokens, ids)
+        found = [run(x, tokens, ids, indices=aux.indices, routes=aux.routes)[2] for x in rounded]
+        by_tensor = zip(*jax.device_get([jax.tree.leaves(x) for x in (want, *found)]), strict=True)
+        squares += np.array([[np.square(x - y).sum() for x in xs] for y, *xs in by_tensor])
+    names = (jax.tree_util.keystr(name) for name, _ in jax.tree.leaves_with_path(want))
+    errors = dict(zip(names, np.sqrt(squares), strict=True))
+    assert not {name: x for name, x in errors.items() if not x[0] <= 2 * x[1]}

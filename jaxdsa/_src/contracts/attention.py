@@ -28,6 +28,18 @@ class AttentionBackend(Protocol):
     ) -> tuple[jax.Array, jax.Array]:
         """The output [B, T, H, Dv], and the LSE without the sink. `sinks` is [B, H]."""
 
+    def forward_with_targets(
+        self,
+        query: jax.Array,
+        kv: jax.Array,
+        indices: jax.Array,
+        /,
+        *,
+        scale: float,
+        value_dim: int,
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """For a list and no sinks. It also gives `LossBackend.log_targets`, if that saves work."""
+
     def backward(
         self,
         query: jax.Array,

@@ -26,6 +26,7 @@ class TopkBackend(Protocol[Best]):
         /,
         *,
         topk: int,
+        keeps_scores: bool = False,
     ) -> Best:
         """The best of `best` and of the keys in each query's range of `slots`.
 
@@ -35,3 +36,6 @@ class TopkBackend(Protocol[Best]):
 
     def ascending_rows(self, best: Best, /, *, topk: int, merged: bool) -> jax.Array:
         """[B, T, topk], with -1 at the end. `merged` says that `select` was given a `best`."""
+
+    def ascending_scores(self, best: Best, /) -> jax.Array:
+        """Those of the rows, after one `select` that `keeps_scores`. Arbitrary for row -1."""

@@ -50,12 +50,16 @@ class Plan(NamedTuple):
         indexer: Indexer | None,
         visible: Selection,
         given: jax.Array | None,
-    ) -> tuple[jax.Array | None, Selection]:
-        """The indices, and what the attention reads in this stage."""
+    ) -> tuple[jax.Array | None, Selection, jax.Array | None]:
+        """The indices, what the attention reads in this stage, and any scores for the loss."""
+        scores, wanted = None, self.stage == "sparse" and self.loss is not None
         indices = None if given is None else only_visible(given, *visible.ranges[0])
         if indexer is not None and self.topk is not None:
-            indices = select_rows(shards, *indexer, visible.ranges[0], options=self.topk)
-        return indices, visible if self.stage in ("warmup", "dense") else Selection(indices)
+            indices, scores = select_rows(
+                shards, *indexer, visible.ranges[0], options=self.topk, with_scores=wanted
+            )
+        attended = visible if self.stage in ("warmup", "dense") else Selection(indices)
+        return indices, attended, scores
 
     def aux(
         self,
@@ -142,7 +146,7 @@ class AttentionLayer(CachingLayer):
         return None if indices is None else as_indices(indices)
 
     def _plan_to_append(self, dtype: Any, *, selects: bool) -> Plan:
-        return self._plan(dtype, selects=selects)
+        return self._plan(dtype, selects=selects)._replace(loss=None)
 
     @property
     def _uses_indexer(self) -> bool:

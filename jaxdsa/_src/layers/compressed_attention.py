@@ -114,12 +114,12 @@ class CompressedSparseAttention(AttentionLayer):
             attended = Selection(ranges=(visible,), longest_ranges=(groups.shards.layout.length,))
             if self._uses_indexer:
                 indexer = self.indexer(x, query_latent, angles, pooling)
-                indices, attended = plan.choose_keys(
+                indices, attended, scores = plan.choose_keys(
                     groups.shards, indexer, attended, tokens.indices
                 )
             out, lse = run(groups.shards, query, rows, attended, local=window)
             if indexer is not None:
-                teacher = Teacher(query, rows, lse)
+                teacher = Teacher(query, rows, lse, scores=scores)
                 aux = plan.aux(
                     groups.shards, indexer, teacher, query, indices, attended, has_other_keys=True
                 )
@@ -150,7 +150,7 @@ class CompressedSparseAttention(AttentionLayer):
             visible = new.visible(rows.shape[1], ratio=ratio_of(config))
             attended = Selection(ranges=(visible,), longest_ranges=(rows.shape[1],))
             if self._uses_indexer:
-                indices, attended = plan.choose_keys(shards, indexer, attended, indices)
+                indices, attended, _ = plan.choose_keys(shards, indexer, attended, indices)
             found = found.merge(Partial(*run(rows, attended)))
         out = rotate_last(found.out, -angles).astype(x.dtype)
         aux = AttentionAux(indices if self._uses_indexer else None)

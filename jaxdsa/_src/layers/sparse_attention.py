@@ -101,7 +101,7 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         visible = Selection(
             ranges=(shards.visible_rows(ids),), longest_ranges=(shards.layout.length,)
         )
-        indices, attended = plan.choose_keys(shards, indexer, visible, tokens.indices)
+        indices, attended, scores = plan.choose_keys(shards, indexer, visible, tokens.indices)
         absorbed, kv = found.absorbed_query, found.kv
         if plan.stage in ("warmup", "dense") and plan.dense is not None:
             out, lse = attend_densely(
@@ -115,7 +115,7 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
             keys = Keys(kv, dataclasses.replace(visible, indices=indices))
             options = self._latent_options(plan, x.shape[0] * x.shape[1])
             out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
-            teacher = Teacher(found.query, kv, lse, log_targets=targets)
+            teacher = Teacher(found.query, kv, lse, log_targets=targets, scores=scores)
         y = project(self.o_proj, lax.collapse(out, 2))
         if indexer is None:
             return y, AttentionAux()
@@ -138,7 +138,7 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
             cached["index_keys"] = new.written(cached["index_keys"], indexer.key)
             indexer = indexer._replace(key=cached["index_keys"])
         visible = Selection(ranges=(new.visible(rows),), longest_ranges=(rows,))
-        indices, attended = plan.choose_keys(shards, indexer, visible, indices)
+        indices, attended, _ = plan.choose_keys(shards, indexer, visible, indices)
         if attended.indices is None:
             out = found.attend_to_all(shards, visible.ranges[0], plan.attention, plan.dense)
         else:

@@ -108,7 +108,11 @@ class Exchange:
         local keys. `rows_like` is the part of the shard that gets a gradient.
         """
         if not self.in_parts:
-            own, d_rows = visit(self.whole())
+            # Without the barrier XLA would keep the keys that the forward pass has fetched.
+            rows = lax.optimization_barrier(self.keys.rows) if self.shards.axis else self.keys.rows
+            own, d_rows = visit(
+                dataclasses.replace(self, keys=self.keys._replace(rows=rows)).whole()
+            )
             d_local = None
             if self.local is not None:
                 count = self.local.length

@@ -21,6 +21,7 @@ from tests.dense_support import check_dense, check_masked, dense_case
 from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
 from tests.kernels.sm90 import twins
+from tests.ops.test_found_on_the_way import check_scores, check_targets
 from tests.support import (
     KERNELS,
     KERNELS_FP16,
@@ -71,6 +72,11 @@ def test_attention(path, heads, slots, widths):
     inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
     indices[0, 1], indices[0, 2, :64] = -1, -1
     check_attention(path, inputs, indices, cotangent, options)
+
+
+def test_the_targets_and_scores_found_on_the_way():
+    check_targets(KERNELS, 3, 3, 200)
+    check_scores(KERNELS, 20)
 
 
 def test_a_query_with_no_key_may_hold_nan():

@@ -65,7 +65,9 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
     with as_if_on(cp=4, heads=2):
         names, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
     if stage == "sparse":
-        assert names == NAMES | (set() if v4 else DENSE | {"indexer_loss_head_sums"})
+        recomputed = {"indexer_loss_terms"} if config.index_fp8 else set()
+        masked = NAMES - {"indexer_loss_terms"} | DENSE | {"indexer_loss_head_sums"}
+        assert names == (NAMES if v4 else masked | recomputed)
     elif v4:
         assert names == NAMES - {"indexer_loss_gradients"} | DENSE_LOSS
     else:  # The selection's captured share needs the sparse forward pass.

@@ -50,6 +50,14 @@ def forward(
     return out.reshape(*query.shape[:3], value_dim), lse.reshape(query.shape[:3])
 
 
+def forward_with_targets(
+    query: jax.Array, kv: jax.Array, indices: jax.Array, *, scale: float, value_dim: int
+) -> tuple[jax.Array, jax.Array, None]:
+    no_sinks = jnp.full_like(query[:, 0, :, 0], -jnp.inf, wide_type(query.dtype))
+    given = query, kv, Selection(indices), no_sinks, None
+    return *forward(*given, scale=scale, value_dim=value_dim), None
+
+
 def backward(
     query: jax.Array,
     kv: jax.Array,

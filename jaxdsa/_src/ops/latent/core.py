@@ -20,6 +20,7 @@ from jaxdsa._src.ops.latent.forms import Absorbed, Attended, Expanded, LatentOpt
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.selection import Selection
 
 _SHORTEST_PIECE, _MOST_PIECES = 4096, 8
 _MOST_SHARDS_SUMMED = 32  # Each piece adds to the gradients of all ranks' rows.
@@ -46,20 +47,14 @@ def attend_to_selection(
     return values, *lax.stop_gradient(others)
 
 
-def _pieces(shards: Shards[Any], inputs: _Inputs, whole: Keys) -> list[tuple[slice, Piece]]:
-    """With the batch folded into both queries and rows."""
-    query, selection = fold_batch(inputs.query), whole.selection.folded(whole.length)
+def _in_pieces(shards: Shards[Any], arrays: Any) -> list[Any]:
+    """Of token arrays, with the batch folded in."""
+    count = len(jax.tree.leaves(arrays)[0])
     most = min(_MOST_PIECES, max(_MOST_SHARDS_SUMMED // shards.count, 1))
-    size = -(-len(query) // (most * _SHORTEST_PIECE)) * _SHORTEST_PIECE
-    per_query, rows = (query, selection.indices, *selection.ranges), fold_batch(whole.rows)[None]
+    size = -(-count // (most * _SHORTEST_PIECE)) * _SHORTEST_PIECE
     return [
-        (
-            own,
-            Piece._make(
-                (*jax.tree.map(lambda x, own=own: x[None, own], per_query), rows, inputs.maps)
-            ),
-        )
-        for own in (slice(first, first + size) for first in range(0, len(query), size))
+        jax.tree.map(lambda x, first=first: x[None, first : first + size], arrays)
+        for first in range(0, count, size)
     ]
 
 
@@ -84,31 +79,35 @@ def _attend(options: LatentOptions, *arguments: Any) -> Any:
 
 
 def _forward(options: LatentOptions, shards: Shards[Any], inputs: _Inputs) -> Any:
-    results, saved = [], []
-    for _, piece in _pieces(shards, inputs, Exchange(shards, inputs.keys).whole()):
+    (query, keys, maps), results, saved = inputs, [], []
+    whole = Exchange(shards, keys).whole()
+    selection, rows = whole.selection.folded(whole.length), fold_batch(whole.rows)[None]
+    for own in _in_pieces(shards, (fold_batch(query), selection.indices, *selection.ranges)):
+        piece = Piece._make((*own, rows, maps))
         is_expanded = options.dense and piece.is_cheaper_expanded()
         kept, lse, targets = _in_form("forward", (options,), is_expanded, piece)
         found = Attended(checkpoint_name(kept, remat.OUTPUT), checkpoint_name(lse, remat.LSE), None)
-        results.append((_in_form("values", (), is_expanded, inputs.maps, found.kept), lse, targets))
-        saved.append((is_expanded, found))
-    return jax.tree.map(functools.partial(_joined, inputs.query), *results), (shards, inputs, saved)
+        results.append((_in_form("values", (), is_expanded, maps, found.kept), lse, targets))
+        saved.append((own, is_expanded, found))
+    residuals = shards, keys._replace(selection=Selection()), maps, saved
+    return jax.tree.map(functools.partial(_joined, query), *results), residuals
 
 
 def _backward(options: LatentOptions, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
-    (shards, inputs, saved), d_values = residuals, fold_batch(cotangents[0])
     # Without the barrier XLA would reuse the forward pass's rows and queries, and so keep them.
-    inputs, d_values = lax.optimization_barrier((inputs, d_values))
+    (shards, keys, maps, saved), d_values = lax.optimization_barrier((residuals, cotangents[0]))
 
     def visit(whole: Keys) -> tuple[Any, jax.Array]:
-        pieces, d_queries = _pieces(shards, inputs, whole), []
-        sums = jax.tree.map(lambda x: jnp.zeros_like(x, wide_type(x.dtype)), pieces[0][1][-2:])
-        for (own, piece), (is_expanded, found) in zip(pieces, saved, strict=True):
-            given = piece, found, d_values[None, own], *sums
+        shared, d_queries = (fold_batch(whole.rows)[None], maps), []
+        sums = jax.tree.map(lambda x: jnp.zeros_like(x, wide_type(x.dtype)), shared)
+        d_pieces = _in_pieces(shards, fold_batch(d_values))
+        for (own, is_expanded, found), d_piece in zip(saved, d_pieces, strict=True):
+            given = Piece._make((*own, *shared)), found, d_piece, *sums
             d_query, *sums = _in_form("backward", (options,), is_expanded, *given)
             d_queries.append(d_query)
-        return (_joined(inputs.query, *d_queries), sums[1]), sums[0].reshape(whole.rows.shape)
+        return (_joined(d_values, *d_queries), sums[1]), sums[0].reshape(whole.rows.shape)
 
-    (d_query, d_maps), d_kv, _ = Exchange(shards, inputs.keys).sum_gradients(visit, None, None)
+    (d_query, d_maps), d_kv, _ = Exchange(shards, keys).sum_gradients(visit, None, None)
     gradients = _Inputs(d_query, Keys(d_kv, _NO_GRADIENT), d_maps)
     return None, jax.tree.map(lambda x: x.astype(d_query.dtype), gradients)
 

@@ -78,12 +78,15 @@ def _plus(sums: Any, terms: Any) -> Any:
 class Absorbed:
     @staticmethod
     def forward(options: LatentOptions, piece: Piece) -> Attended:
-        attention, scale = options.attention, options.attention.scale
-        given = piece.maps.absorb(piece.query), piece.kv, Selection(piece.indices)
-        out, lse = attention.backend.forward(
-            *given, piece.no_sinks(), None, scale=scale, value_dim=attention.value_dim
-        )
-        targets = options.loss and options.loss.log_targets(*given, lse, scale=scale)
+        backend, given = options.attention.backend, (piece.maps.absorb(piece.query), piece.kv)
+        sizes: Any = {"scale": options.attention.scale, "value_dim": options.attention.value_dim}
+        selection, targets = Selection(piece.indices), None
+        if options.loss is None:
+            out, lse = backend.forward(*given, selection, piece.no_sinks(), None, **sizes)
+        else:
+            out, lse, targets = backend.forward_with_targets(*given, piece.indices, **sizes)
+            if targets is None:
+                targets = options.loss.log_targets(*given, selection, lse, scale=sizes["scale"])
         return Attended(out.astype(piece.query.dtype), lse, targets)
 
     @staticmethod

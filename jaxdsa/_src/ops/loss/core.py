@@ -68,7 +68,9 @@ class Teacher(NamedTuple):
     kv: jax.Array  # What travels.
     lse: jax.Array
     expand: Any = None  # As in `attend_densely`.
-    log_targets: Any = None  # [B, T, K], if the attention has found them on its way.
+    # Both [B, T, K], if the attention and the selection have found them on their way.
+    log_targets: Any = None
+    scores: Any = None
 
     def keys_of(self, rows: jax.Array) -> jax.Array:
         """[B, S, Hk, D], from some rows of `kv`."""
@@ -107,8 +109,8 @@ def _sparse_forward(
     options: LossOptions, shards: Shards, indexer: Indexer, teacher: Teacher, selection: Selection
 ) -> tuple[jax.Array, Any]:
     unknown = jnp.full_like(jnp.asarray(selection.indices), -jnp.inf, teacher.lse.dtype)
-    rows = indexer.key, teacher.kv if teacher.log_targets is None else None
-    target, guess = Exchange(shards, Keys(rows, selection)).reduce(
+    # Keys that no visit reads are not sent: their exchange is dead code.
+    target, guess = Exchange(shards, Keys((indexer.key, teacher.kv), selection)).reduce(
         functools.partial(_log_terms, options, shards, indexer, teacher),
         # A slot is -inf in every part but the one that holds its key.
         functools.partial(jax.tree.map, jnp.maximum),
@@ -208,10 +210,11 @@ def _log_terms(
 ) -> tuple[jax.Array, jax.Array]:
     """Per slot, the unnormalised logs of the target and of the guess; -inf with no key."""
     (index_key, rows), selection = keys
-    indices, target = jnp.asarray(selection.indices), teacher.log_targets
+    indices, target, scores = jnp.asarray(selection.indices), teacher.log_targets, teacher.scores
     if target is None:
         target = _log_targets(options, teacher, rows, selection)
-    scores = options.backend.index_scores(indexer.query, index_key, selection, indexer.weights)
+    if scores is None:
+        scores = options.backend.index_scores(indexer.query, index_key, selection, indexer.weights)
     return _masked_terms(shards, target, scores, (indices >= 0) & (indices < keys.length))
 
 

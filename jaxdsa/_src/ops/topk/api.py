@@ -115,4 +115,4 @@ def _select(
     if first_query is not None:
         own = first_query[:, None] + jnp.arange(query.shape[1])[None]
         visible = jax.tree.map(lambda bound: take_rows(bound, own), visible)
-    return select_rows(shards, query, key, weights, visible, options=options)
+    return select_rows(shards, query, key, weights, visible, options=options)[0]

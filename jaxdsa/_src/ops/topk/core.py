@@ -54,8 +54,12 @@ def select_rows(
     visible: tuple[jax.Array, jax.Array],
     *,
     options: TopkOptions,
-) -> jax.Array:
-    """Each query's best keys among its `visible` range of rows: ascending, -1 at the end."""
+    with_scores: bool = False,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Each query's best keys among its `visible` range of rows: ascending, -1 at the end.
+
+    `with_scores` asks for their scores too. It gets them where they are exact, and cost no sort.
+    """
     backend, topk = options.backend, options.topk
     inputs = lax.stop_gradient((query, key, weights))
     (query, key, weights), visible = varying_like((inputs, visible), shards.rank)
@@ -67,10 +71,17 @@ def select_rows(
     def visit(best: Any, keys: Keys, origins: jax.Array) -> Any:
         (key, scales), (slots,) = keys.rows, keys.selection.ranges
         rows = varying_like(jnp.broadcast_to(origins, key.shape[:2]), query)
-        return backend.select(query, key, weights, scales, slots, rows, best, topk=topk)
+        return backend.select(
+            query, key, weights, scales, slots, rows, best, topk=topk, keeps_scores=with_scores
+        )
 
     keys = Keys((key, key_scales), Selection(ranges=(visible,)))
     exchange = Exchange(shards, keys)
+    with_scores &= not (options.fp8 or exchange.in_parts)
     best = exchange.fold(visit, backend.nothing_selected(query, topk))
     rows = backend.ascending_rows(best, topk=topk, merged=exchange.in_parts)
-    return checkpoint_name(rows, remat.INDICES)
+    rows = checkpoint_name(rows, remat.INDICES)
+    if not with_scores:
+        return rows, None
+    scores = backend.ascending_scores(best)  # A NaN was ranked as the lowest number.
+    return rows, jnp.where(scores == jnp.finfo(scores.dtype).min, jnp.nan, scores)

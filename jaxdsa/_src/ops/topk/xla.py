@@ -36,6 +36,7 @@ def select(
     best: Best | None,
     *,
     topk: int,
+    keeps_scores: bool = False,
 ) -> Best:
     if query.dtype.itemsize == 1:  # Exact, and not every device multiplies in FP8.
         query, key = query.astype(jnp.bfloat16), key.astype(jnp.bfloat16)
@@ -81,6 +82,10 @@ def select(
 def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
     del topk, merged
     return sort_rows(best[1])
+
+
+def ascending_scores(best: Best) -> jax.Array:
+    return lax.sort_key_val(best[1].astype(jnp.uint32), best[0], is_stable=False)[1]
 
 
 def _ordered(scores: jax.Array) -> jax.Array:

@@ -222,7 +222,8 @@ def _channel_pairs(smem: _Smem, lifts: list[jax.Array]) -> tuple[jax.Array, jax.
         for number in range(len(HALVES)):
             decay = decay_over(masks.spans(half), smem.fp16_tiles[number])
             write(keys[number], read(key[number]) * decay)
-            queries.append((read(query[number]) * decay).astype(jnp.float16))
+            # Nothing magnifies the rounding of A_qk, so its factors can meet in float16.
+            queries.append(chunks.read_narrow(query[number]) * decay.astype(jnp.float16))
         plgpu.commit_smem()
         # Largest first, so that a pair keeps the product of its smallest block.
         row, column = positions()

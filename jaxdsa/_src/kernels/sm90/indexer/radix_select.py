@@ -29,7 +29,7 @@ _LAST = np.uint32(2**32 - 1)
 class Best(NamedTuple):
     """Each query's best candidates so far, in no order."""
 
-    ranks: Any  # uint32 [N, width]; None if nothing will be merged in.
+    ranks: Any  # uint32 [N, width]; None if they are not needed.
     rows: Any  # int32 [N, width], -1 after the first `count`.
     count: Any  # [N]
 

@@ -51,9 +51,10 @@ def select(
     best: Best | None,
     *,
     topk: int,
+    keeps_scores: bool = False,
 ) -> Best:
     batch, tokens, heads, dim = query.shape
-    if tokens == 1 and best is None and heads <= MOST_HEADS:
+    if tokens == 1 and best is None and heads <= MOST_HEADS and not keeps_scores:
         return _step(query, key, weights, key_scales, slots, key_rows, topk)
     queries, dim = round_up(batch * tokens, TILE), round_up(dim, 128 // query.dtype.itemsize)
     keys = (
@@ -84,7 +85,8 @@ def select(
     old, names = jax.tree.map(per_query, best), per_key(key_rows)
     width = topk if best is None else best.rows.shape[-1]
     rows = jax.new_ref(jnp.full((queries, width), -1, jnp.int32))
-    ranks = None if best is None else jax.new_ref(lax.empty((queries, width), jnp.uint32))
+    keeps_scores |= best is not None
+    ranks = jax.new_ref(lax.empty((queries, width), jnp.uint32)) if keeps_scores else None
 
     def run_tiles_from(first_tile: jax.Array) -> jax.Array:
         done = (ends - sizes)[first_tile]
@@ -162,6 +164,12 @@ def ascending_rows(best: Best, *, topk: int, merged: bool) -> jax.Array:
     if not merged:
         return best.rows
     return sort_rows(best.rows[..., :topk])
+
+
+def ascending_scores(best: Best) -> jax.Array:
+    """Undoes `radix_key`."""
+    bits = jnp.where(best.ranks >> 31 == 1, best.ranks, best.ranks ^ 0x7FFFFFFF)
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _patches_of_tiles(start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -22,7 +22,7 @@ from jaxdsa._src.kernels.sm90.sparse.forward import attend
 from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
-from jaxdsa._src.kernels.sm90.tiles import TILE, sm_count
+from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Selection
 
 WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a block's SMEM and registers.
@@ -65,6 +65,32 @@ def forward(
         value_dim=all_value_dim,
     )
     return unfold(out, (batch, tokens, heads, value_dim)), unfold(lse, (batch, tokens, heads))
+
+
+@launches_kernels
+def forward_with_targets(
+    query: jax.Array, kv: jax.Array, indices: jax.Array, *, scale: float, value_dim: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """To store P and read it again takes half as long as to compute it again."""
+    batch, tokens, heads, dim = query.shape
+    all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
+    out, lse, p, maxima = attend(
+        fold_and_pad(query, all_heads, all_dim),
+        fold_and_pad(kv, all_dim),
+        tile_selection(Selection(indices), kv.shape[1]),
+        jnp.full((batch, all_heads), -jnp.inf),
+        None,
+        scale=scale,
+        value_dim=all_value_dim,
+        stores_p=True,
+    )
+    weights = jax.lax.optimization_barrier(jnp.exp2(maxima - lse[:, None] * LOG2_E))
+    sums = (p * weights[..., None])[:, :, :heads].sum(axis=2).reshape(len(p), -1)
+    return (
+        unfold(out, (batch, tokens, heads, value_dim)),
+        unfold(lse, (batch, tokens, heads)),
+        unfold(jnp.log(sums), indices.shape),
+    )
 
 
 @launches_kernels

@@ -73,10 +73,13 @@ def attend(
     *,
     scale: float,
     value_dim: int,
-) -> tuple[jax.Array, jax.Array]:
+    stores_p: bool = False,
+) -> tuple[jax.Array, ...]:
     """[N, H, D], [S, D] and sinks [B, H] give the output [N, H, Dv] and the LSE without the sink.
 
-    H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64.
+    H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64. With `stores_p`, it also
+    gives the listed tiles' P [N, tiles, H, 64] before normalisation, and the maxima that it is
+    relative to, in base 2. Tiles that a list does not use stay unwritten.
     """
     tokens, heads, dim = query.shape
     blocks = persistent_blocks(tokens, heads)
@@ -89,8 +92,9 @@ def attend(
         rotation: Rotation | None,
         out: Ref,
         lse: Ref,
-        *scratch: Ref,
+        *rest: Ref,
     ) -> None:
+        stored, scratch = rest[: 2 * stores_p], rest[2 * stores_p :]
         smem, warpgroup = _Smem(*scratch), lax.axis_index("warpgroup")
         pipeline = smem.pipeline
         ptx.init_mbarriers(pipeline.full_barriers)
@@ -122,9 +126,14 @@ def attend(
             @for_each_work_tile
             def _(work: WorkTile, kv_tiles: KvTiles, count: jax.Array) -> None:
                 sink = sinks.at[lax.div(work.token, tokens // sinks.shape[0]), work.heads]
-                _qk_softmax(
-                    sink, work.of(lse), kv_tiles.at_least_one().steps, count, smem, scale, dim
-                )
+
+                def store_p(step: jax.Array, p: Ref, maxima: jax.Array) -> None:
+                    own = work.token, kv_tiles.first + step, work.heads
+                    plgpu.copy_smem_to_gmem(p, stored[0].at[own])
+                    store_small(stored[1].at[own], maxima)
+
+                steps, store = kv_tiles.at_least_one().steps, store_p if stores_p else None
+                _qk_softmax(sink, work.of(lse), store, steps, count, smem, scale, dim)
 
             plgpu.barrier_wait(smem.normalizer_empty)
 
@@ -138,12 +147,14 @@ def attend(
                 own = rotation and rotation.of_token(work.token)
                 _pv(work.of(out), own, kv_tiles.at_least_one().steps, count + 1, smem, warpgroup)
 
+    shapes: list[Any] = [((tokens, heads, value_dim), (tokens, heads))]
+    if stores_p:
+        per_tile = tokens, selection.ids.shape[1], heads
+        shapes += [((*per_tile, TILE), per_tile)]
+    kinds = query.dtype, jnp.float32
     return pallas_kernel(
         sparse_attention_forward,
-        out_type=(
-            jax.ShapeDtypeStruct((tokens, heads, value_dim), query.dtype),
-            jax.ShapeDtypeStruct((tokens, heads), jnp.float32),
-        ),
+        out_type=[x for pair in shapes for x in map(jax.ShapeDtypeStruct, pair, kinds)],
         scratch_types=_Smem(
             pipeline=Pipeline.scratch(value_dim, query.dtype, missing=1, consumers=1),
             q_part=swizzled_smem((TILE, 2 * TILE), query.dtype),
@@ -178,6 +189,7 @@ def _load_q(count: jax.Array, smem: _Smem, has_rope: bool) -> list[Any]:
 def _qk_softmax(
     sinks: Ref,
     lse: Ref,
+    store_p: Any,
     steps: jax.Array,
     count: jax.Array,
     smem: _Smem,
@@ -190,6 +202,8 @@ def _qk_softmax(
     query, first = _load_q(count, smem, has_rope), count + 1
 
     def allow_pv(count: jax.Array) -> None:
+        if store_p:  # After PV, the producer takes P's buffer back.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.barrier_arrive(smem.pv_order.at[stage_of(count)])
 
     def step(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -215,6 +229,8 @@ def _qk_softmax(
         store_small(pipeline.bias.at[stage], rescale)
         plgpu.commit_smem()
         plgpu.barrier_arrive(smem.p_full.at[stage])
+        if store_p:
+            store_p(count - first, rope, new_max)
         return new_max, row_sum * rescale + p.sum(axis=1)
 
     start = full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW)

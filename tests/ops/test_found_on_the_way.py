@@ -1,0 +1,48 @@
+"""The attention and the selection give a layer's loss its terms."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdsa._src.ops.attention.core import attention_options
+from jaxdsa._src.ops.topk.core import select_rows, topk_options
+from jaxdsa._src.parallel.context import run_sharded
+from tests.support import KERNELS, attention_case, index_case, segments
+
+
+def check_targets(path, tokens, heads, slots, widths=(24, 16)):
+    (query, kv, _), indices, _, options = attention_case(path, tokens, heads, slots, widths)
+    indices[0, 1], indices[0, 2, :70] = -1, -1
+    backend = attention_options(path.dtype, *widths, 1, path.implementation, False).backend
+    got = jax.jit(lambda *x: backend.forward_with_targets(*x, **options))(query, kv, indices)[2]
+    valid = (indices >= 0) & (indices < kv.shape[1])
+    keys = np.float32(kv[0, np.where(valid, indices, 0)])
+    logits = options["scale"] * np.float32(query) @ keys.mT
+    want = np.asarray(jax.nn.softmax(logits, where=valid[:, :, None]).sum(axis=2))
+    # One rounding of P to 16 bits.
+    np.testing.assert_allclose(np.exp(got)[valid], want[valid], rtol=2**-8 + 1e-4)
+
+
+def check_scores(path, tokens):
+    def select(shards, query, key, weights, ids):
+        visible = shards.visible_rows(ids)
+        return select_rows(shards, query, key, weights, visible, options=options, with_scores=True)
+
+    ids, options = segments([tokens - 5, -2, 3]), topk_options(path.dtype, 8, 7, False, path[0])
+    query, key, weights = inputs = index_case(path, 1, tokens)
+    rows, got = jax.device_get(run_sharded(select, None, (*inputs, ids), ("B T",) * 4, "B T"))
+    products = np.float32(query) @ np.float32(key[0, rows]).mT
+    want = (np.maximum(products, 0) * weights[..., None]).sum(axis=2)
+    np.testing.assert_array_equal(got[rows >= 0], want[rows >= 0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "slots", "widths"), [(128, 2048, (576, 512)), (3, 131, (24, 16))]
+)
+def test_targets(heads, slots, widths):
+    check_targets(KERNELS, 301, heads, slots, widths)
+
+
+def test_scores(path):
+    check_scores(path, 131)
