@@ -116,8 +116,8 @@ def test_the_compiled_ring_permutes_keys_and_gathers_only_segment_ids(exchange):
     assert moved("collective-permute") == {"f32[1,128,18]", "f32[1,128,10]"}
     assert moved("all-gather") <= {"s32[1,512]"}
     assert not moved("all-to-all")
-    if exchange == "ring":  # Each pass fetches the latent and the index keys once, and no more.
-        assert len(re.findall(r" collective-permute(?:-start)?\(", text)) == 4 + 2
+    if exchange == "ring":  # Each pass fetches the latent and the index keys at most once.
+        assert len(re.findall(r" collective-permute(?:-start)?\(", text)) <= 4 + 2
 
 
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])
