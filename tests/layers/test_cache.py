@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxdsa import ContextParallel, linen
 from tests.layers.support import DENSE_CONFIGS, small_delta, small_dense, small_layer, small_v4
-from tests.support import assert_close, cpu_mesh, normal
+from tests.support import assert_close, cpu_mesh, normal, primitives
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LAYERS = {
@@ -21,6 +21,8 @@ LAYERS = {
     "dense_stage": functools.partial(small_layer, stage="dense"),
     "v4_window": functools.partial(small_v4, "window"),
     "v4_sparse": functools.partial(small_v4, "sparse"),
+    "sparse_fp8": functools.partial(small_layer, changes={"index_fp8": True}),
+    "v4_fp8": functools.partial(small_v4, "sparse", changes={"index_fp8": True}),
     "v4_heavy": functools.partial(small_v4, "heavy"),
     "gdn": functools.partial(small_delta, "gdn"),
     "kda": functools.partial(small_delta, "kda"),
@@ -92,14 +94,22 @@ def test_rows_and_heads_are_split(kind, explicit):
     assert_close(got, want, 2e-5)
 
 
-@pytest.mark.parametrize("kind", ["grouped", slow("sparse"), slow("v4_sparse"), slow("latent")])
+@pytest.mark.parametrize("kind", ["grouped", *map(slow, ["sparse", "v4_sparse", "latent"])])
 def test_a_step_copies_no_cache(kind):
     layer = LAYERS[kind]()
     cache = jax.eval_shape(lambda: layer.init_cache(9, 2**20))
     step = extend.lower(layer, np.zeros((9, 1, 20), np.float32), cache, None, {})
     plan = step.compile({"xla_backend_optimization_level": 0}).memory_analysis()
-    largest = max(x.size * 4 for x in jax.tree.leaves(cache))
+    largest = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
     assert plan.alias_size_in_bytes > largest and plan.temp_size_in_bytes < largest / 4
+
+
+@pytest.mark.parametrize("kind", ["sparse_fp8", slow("v4_fp8")])
+def test_a_step_quantises_only_its_own_keys(kind):
+    layer = jax.eval_shape(LAYERS[kind])
+    cache = jax.eval_shape(lambda: layer.init_cache(1, 2**20))
+    steps = primitives(extend.trace(layer, np.zeros((1, 1, 20), np.float32), cache, None, {}).jaxpr)
+    assert max(x.outvars[0].aval.size for x in steps if x.primitive.name == "dot_general") < 2**18
 
 
 def test_a_full_cache_is_refused_and_nothing_wraps():

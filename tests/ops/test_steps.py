@@ -1,9 +1,14 @@
 """A decoding step has kernels of its own."""
 
+import functools
+
+import jax
+import numpy as np
 import pytest
 
+import jaxdsa
 from tests import step_support as steps
-from tests.support import KERNELS
+from tests.support import KERNELS, index_case
 
 
 @pytest.mark.slow
@@ -24,3 +29,11 @@ def test_published_heads(heads, widths):
 @pytest.mark.gpu
 def test_a_published_indexer():
     steps.topk(KERNELS, 7, 2048, 64, 128)
+
+
+@pytest.mark.gpu
+def test_a_step_in_fp8_selects_as_two_queries_do():
+    query, key, weights = index_case(KERNELS, 2, 2, 64, 128, 30_000)
+    select = jax.jit(functools.partial(jaxdsa.indexer_topk, topk=2048, fp8=True))
+    alone, both = select(query[:, 1:], key, weights[:, 1:]), select(query, key, weights)
+    assert np.mean([np.isin(x[0], y[1]) for x, y in zip(alone, both, strict=True)]) > 0.999

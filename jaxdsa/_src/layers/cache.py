@@ -40,6 +40,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     pattern: str = "B"
     is_wide: bool = False
+    dtype: Any = None  # If it does not follow the computation's.
 
     @classmethod
     def of_rows(cls, count: int, *shape: int, pattern: str = "B") -> "Slot":
@@ -119,7 +120,7 @@ class CachingLayer(Layer):
         dtype = dtype or self.dtype or jnp.result_type(*jax.tree.leaves(self))
         wide, slots = wide_type(dtype), self._slots(capacity)
         zeros = {
-            name: jnp.zeros((batch, *slot.shape), wide if slot.is_wide else dtype)
+            name: jnp.zeros((batch, *slot.shape), slot.dtype or (wide if slot.is_wide else dtype))
             for name, slot in slots.items()
         }
         patterns = "B", {name: slot.pattern for name, slot in slots.items()}
@@ -194,7 +195,7 @@ def _check_fits(cache: Cache, slots: dict[str, Slot], dtype: Any) -> None:
             raise ValueError(
                 f"The cache's {name} is {found.shape}; this layer needs [B, *{slot.shape}]."
             )
-        if not slot.is_wide and found.dtype != dtype:
+        if not (slot.is_wide or slot.dtype) and found.dtype != dtype:
             raise ValueError(
                 f"The cache is {found.dtype}, not {dtype}. Give init_cache the computation's dtype."
             )

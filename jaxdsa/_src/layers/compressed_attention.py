@@ -13,6 +13,7 @@ from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.cache import Appending, Slot
+from jaxdsa._src.layers.cached_keys import cached_keys
 from jaxdsa._src.layers.compressed_cache import compressed, extended_window, slots_of
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
@@ -143,7 +144,9 @@ class CompressedSparseAttention(AttentionLayer):
         found = Partial(*run(*window, self.sinks[...]))
         if self.indexer is not None:
             cached |= compressed(self.indexer.compressor, config, x, new, cached, "indexer")
-            indexer = self.indexer.with_keys(x, query_latent, angles, cached["indexer_rows"])
+            indexer = self.indexer.with_keys(
+                x, query_latent, angles, cached_keys(cached, "indexer_rows")
+            )
         if self.compressor is not None:
             cached |= compressed(self.compressor, config, x, new, cached, "compressor")
             rows = cached["compressor_rows"]

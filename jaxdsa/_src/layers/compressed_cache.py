@@ -1,11 +1,13 @@
 """What DeepSeek-V4's layer remembers: its window, its compressed rows, and unfinished groups."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.layers.cache import Appending, Slot, write_rows
+from jaxdsa._src.layers.cached_keys import key_slots, written_keys
 from jaxdsa._src.layers.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -27,7 +29,8 @@ def slots_of(config: Config, capacity: int) -> dict[str, Slot]:
         widths | {"indexer": config.index_head_dim} if config.has_indexer else widths
     ).items():
         ratio, groups = ratio_of(config), groups_in_a_row(config)
-        slots[f"{name}_rows"] = Slot.of_rows(capacity // ratio + 1, width)
+        fp8 = name == "indexer" and config.index_fp8
+        slots |= key_slots(f"{name}_rows", capacity // ratio + 1, width, fp8)
         slots[f"{name}_offers"] = Slot((ratio * groups - 1, 2, width * groups))
     return slots
 
@@ -57,5 +60,5 @@ def compressed(
         rope_angles(row * ratio, frequencies_of(config)),
     )
     rows = compressor.pool(offers[:, :, 0], offers[:, :, 1], pooling)
-    rows = write_rows(cached[f"{name}_rows"], rows, row, pooling.used)
-    return {f"{name}_rows": rows, f"{name}_offers": following}
+    write = functools.partial(write_rows, rows=row, used=pooling.used)
+    return written_keys(cached, f"{name}_rows", rows, write) | {f"{name}_offers": following}

@@ -11,6 +11,7 @@ from jax import lax
 from jaxdsa._src.layers.attention_base import AttentionLayer, Plan, Stage, Tokens
 from jaxdsa._src.layers.base import AttentionAux, KernelMetadata, Parts
 from jaxdsa._src.layers.cache import Appending, Slot
+from jaxdsa._src.layers.cached_keys import cached_keys, key_slots, written_keys
 from jaxdsa._src.layers.indexer import LightningIndexer
 from jaxdsa._src.layers.latent import WORTH_EXPANDING, LatentLayer
 from jaxdsa._src.layers.projections import project
@@ -124,7 +125,9 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
     def _slots(self, capacity: int) -> dict[str, Slot]:
         slots = {"latents": Slot.of_rows(capacity, self._widths[0])}
         if self.indexer is not None:
-            slots["index_keys"] = Slot.of_rows(capacity, self.config.index_head_dim)
+            slots |= key_slots(
+                "index_keys", capacity, self.config.index_head_dim, self.config.index_fp8
+            )
         return slots
 
     def _append(
@@ -135,8 +138,8 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         found, rows = found._replace(kv=cached["latents"]), cached["latents"].shape[1]
         if self.indexer is not None:
             indexer = self.indexer(x, found.query_latent, found.angles)
-            cached["index_keys"] = new.written(cached["index_keys"], indexer.key)
-            indexer = indexer._replace(key=cached["index_keys"])
+            cached |= written_keys(cached, "index_keys", indexer.key, new.written)
+            indexer = indexer._replace(key=cached_keys(cached, "index_keys"))
         visible = Selection(ranges=(new.visible(rows),), longest_ranges=(rows,))
         indices, attended, _ = plan.choose_keys(shards, indexer, visible, indices)
         if attended.indices is None:

@@ -14,7 +14,7 @@ from jaxdsa._src.contracts.topk import TopkBackend
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.ops.topk import xla
-from jaxdsa._src.ops.topk.fp8 import quantize
+from jaxdsa._src.ops.topk.fp8 import Quantized, quantize
 from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
@@ -49,7 +49,7 @@ def topk_options(
 def select_rows(
     shards: Shards,
     query: jax.Array,
-    key: jax.Array,
+    key: Any,
     weights: jax.Array,
     visible: tuple[jax.Array, jax.Array],
     *,
@@ -59,13 +59,15 @@ def select_rows(
     """Each query's best keys among its `visible` range of rows: ascending, -1 at the end.
 
     `with_scores` asks for their scores too. It gets them where they are exact, and cost no sort.
+    With FP8, `key` may be `Quantized` already.
     """
     backend, topk = options.backend, options.topk
     inputs = lax.stop_gradient((query, key, weights))
     (query, key, weights), visible = varying_like((inputs, visible), shards.rank)
     key_scales = None
     if options.fp8:
-        (query, query_scales), (key, key_scales) = quantize(query), quantize(key)
+        query, query_scales = quantize(query)
+        key, key_scales = key if isinstance(key, Quantized) else quantize(key)
         weights = weights.astype(jnp.float32) * query_scales  # A positive scale passes the ReLU.
 
     def visit(best: Any, keys: Keys, origins: jax.Array) -> Any:

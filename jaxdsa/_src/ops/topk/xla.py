@@ -39,8 +39,8 @@ def select(
     keeps_scores: bool = False,
 ) -> Best:
     if query.dtype.itemsize == 1:  # Exact, and not every device multiplies in FP8.
-        query, key = query.astype(jnp.bfloat16), key.astype(jnp.bfloat16)
-    keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(key.dtype)
+        query = query.astype(jnp.bfloat16)
+    keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(query.dtype)
     width = min(key.shape[1], max(_KEY_BLOCK, topk))
 
     def block(_: None, inputs: Any) -> tuple[None, Best]:
@@ -51,7 +51,9 @@ def select(
         def step(number: jax.Array, best: Best) -> Best:
             begin = first + number * width
             slot = begin + jnp.arange(width, dtype=jnp.int32)
-            products = product("nge,se->ngs", query, keys.at[slot].get(mode="clip"))
+            products = product(
+                "nge,se->ngs", query, keys.at[slot].get(mode="clip").astype(query.dtype)
+            )
             scores = (jax.nn.relu(products) * weights.astype(wide)[..., None]).sum(axis=1)
             if key_scales is not None:
                 scores *= fold_batch(key_scales).at[slot].get(mode="clip")[None]
