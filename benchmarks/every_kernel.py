@@ -110,6 +110,20 @@ def layer(config):
     return run, (module, normal(config.hidden_size))
 
 
+def sparse_layer():
+    """Its own selection is expanded under a mask, and a shuffled one absorbed."""
+    module, x = layer(dataclasses.replace(SPARSE, num_attention_heads=64, index_topk=70))[1]
+
+    def run(layer, x, indices):
+        def totals(x):
+            results = (layer(x, indices=given) for given in (None, indices))
+            return [y.sum() + aux.indexer_loss.sum() for y, aux in results]
+
+        return both_passes(totals, x)
+
+    return run, (module, x, listed())
+
+
 def step(config):
     def run(layer, x, lengths):
         cache = dataclasses.replace(layer.init_cache(3, 20_000), lengths=lengths)
@@ -144,6 +158,7 @@ PROGRAMS = {
     "many_head_kda": lambda: delta_rule(32, 128),
     "grouped_layer": lambda: layer(GROUPED),
     "gdn_layer": lambda: layer(GDN),
+    "sparse_layer": sparse_layer,
     "dense_step": lambda: step(GROUPED),
     "gdn_step": lambda: step(GDN),
     "sparse_step": lambda: step(SPARSE),
