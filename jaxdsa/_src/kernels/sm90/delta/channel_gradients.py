@@ -264,21 +264,14 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
         write(queries, read(tiles.query) * decay)
         plgpu.commit_smem()
 
-        def pull_back(*terms: tuple[Ref, Ref], plus: jax.Array | None = None) -> jax.Array:
+        def pull_back(*terms: tuple[Ref, Ref]) -> jax.Array:
             pairs = [read_narrow(x) for x, _ in terms]
             wanted = map(masks.other_half(half).keep, pairs)
-            return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)], plus)
+            return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)]) * decay
 
-        d_key = pull_back((d_a_kk, keys), (transposed(d_a_qk), queries))
-        # The two largest sizes hold three quarters of the pairs, so only they take the second term.
-        d_key = decay * lax.cond(
-            level >= LEVELS - 2,
-            lambda x: pull_back((tiles.value, keys), plus=x),
-            lambda x: x,
-            d_key,
-        )
+        d_key = pull_back((d_a_kk, keys), (tiles.value, keys), (transposed(d_a_qk), queries))
         d_exponents, of_key = d_key * read(tiles.key), sums.key + d_key
-        d_query = pull_back((d_a_qk, keys)) * decay
+        d_query = pull_back((d_a_qk, keys))
         write(queries, d_exponents + d_query * read(tiles.query))
         d_log_decay = _add_to_spans(sums.log_decay, (masks.spanned_by(half), queries))
         return _Sums(sums.query + d_query, of_key, d_log_decay)
@@ -293,7 +286,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
 def _split(matrix: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """Two 16-bit terms whose sum has twice their precision."""
     high = matrix.astype(dtype)
-    return high, (matrix - chunks.widen(high)).astype(dtype)
+    return high, (matrix - high.astype(jnp.float32)).astype(dtype)
 
 
 def _sum_columns(matrix: jax.Array, scratch: Ref) -> jax.Array:
