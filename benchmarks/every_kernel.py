@@ -112,7 +112,7 @@ def layer(config):
 
 def sparse_layer():
     """Its own selection is expanded under a mask, and a shuffled one absorbed."""
-    module, x = layer(dataclasses.replace(SPARSE, num_attention_heads=64, index_topk=70))[1]
+    module, x = layer(dataclasses.replace(SPARSE, num_attention_heads=64, index_topk=130))[1]
 
     def run(layer, x, indices):
         def totals(x):

@@ -90,8 +90,10 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
         (dim, value_dim), scale = self._head_widths, self.config.softmax_scale
         return dense_options(dtype, dim, value_dim, scale, self.implementation, self.repeatable)
 
-    def _latent_options(self, plan: Plan, tokens: int) -> LatentOptions:
-        expands = tokens >= WORTH_EXPANDING and self.config.v_head_dim <= self.config.kv_lora_rank
+    def _latent_options(self, plan: Plan, indices: jax.Array) -> LatentOptions:
+        # Dense attention visits whole tiles, which few queries or short lists would not fill.
+        fills_tiles = min(indices.shape[0] * indices.shape[1], indices.shape[2]) >= WORTH_EXPANDING
+        expands = fills_tiles and self.config.v_head_dim <= self.config.kv_lora_rank
         dense = plan.dense.backend if plan.dense and expands else None
         return LatentOptions(plan.attention, dense, plan.loss.backend if plan.loss else None)
 
@@ -114,7 +116,7 @@ class DeepSeekSparseAttention(LatentLayer, AttentionLayer):
             out, teacher = found.maps.values_of(out), Teacher(absorbed, kv, lse)
         else:
             keys = Keys(kv, dataclasses.replace(visible, indices=indices))
-            options = self._latent_options(plan, x.shape[0] * x.shape[1])
+            options = self._latent_options(plan, attended.indices)
             out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
             teacher = Teacher(found.query, kv, lse, log_targets=targets, scores=scores)
         y = project(self.o_proj, lax.collapse(out, 2))
