@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxdsa._src.base.arrays import fold_batch, wide_type
+from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.latent.forms import Absorbed, Attended, Expanded, LatentOptions, Piece
@@ -99,7 +99,7 @@ def _backward(options: LatentOptions, residuals: Any, cotangents: Any) -> tuple[
 
     def visit(whole: Keys) -> tuple[Any, jax.Array]:
         shared, d_queries = (fold_batch(whole.rows)[None], maps), []
-        sums = jax.tree.map(lambda x: jnp.zeros_like(x, wide_type(x.dtype)), shared)
+        sums: Any = None, None
         d_pieces = _in_pieces(shards, fold_batch(d_values))
         for (own, is_expanded, found), d_piece in zip(saved, d_pieces, strict=True):
             given = Piece._make((*own, *shared)), found, d_piece, *sums

@@ -20,6 +20,7 @@ from jaxdsa._src.sequence.selection import Ranges, Selection
 
 # A query may see so many times the rows that it lists, and still cost less with expanded heads.
 _BREAK_EVEN = 3
+_MOST_WEIGHTS = 2**31  # That the attention may store, on its way to the targets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,9 @@ class Gradients(NamedTuple):
 
 
 def _plus(sums: Any, terms: Any) -> Any:
+    """The first piece has no sums yet. Zeros would be one more array of all rows."""
+    if not jax.tree.leaves(sums):
+        return jax.tree.map(lambda x: x.astype(wide_type(x.dtype)), terms)
     return jax.tree.map(jnp.add, sums, terms)
 
 
@@ -81,12 +85,12 @@ class Absorbed:
         backend, given = options.attention.backend, (piece.maps.absorb(piece.query), piece.kv)
         sizes: Any = {"scale": options.attention.scale, "value_dim": options.attention.value_dim}
         selection, targets = Selection(piece.indices), None
-        if options.loss is None:
+        if options.loss is None or piece.indices.size * piece.query.shape[2] > _MOST_WEIGHTS:
             out, lse = backend.forward(*given, selection, piece.no_sinks(), None, **sizes)
         else:
             out, lse, targets = backend.forward_with_targets(*given, piece.indices, **sizes)
-            if targets is None:
-                targets = options.loss.log_targets(*given, selection, lse, scale=sizes["scale"])
+        if options.loss is not None and targets is None:
+            targets = options.loss.log_targets(*given, selection, lse, scale=sizes["scale"])
         return Attended(out.astype(piece.query.dtype), lse, targets)
 
     @staticmethod
@@ -172,6 +176,7 @@ class Expanded:
             repeatable=options.attention.repeatable,
         )
         d_maps, d_rows = pull_back(tuple(x.astype(dtype) for x in d_expanded))
-        d_rows += lax.dynamic_slice_in_dim(sums[0], first, piece.window, 1)
-        d_kv = lax.dynamic_update_slice_in_dim(sums[0], d_rows, first, 1)
+        d_kv = jnp.zeros_like(piece.kv, wide_type(dtype)) if sums[0] is None else sums[0]
+        d_rows += lax.dynamic_slice_in_dim(d_kv, first, piece.window, 1)
+        d_kv = lax.dynamic_update_slice_in_dim(d_kv, d_rows, first, 1)
         return Gradients(d_query.astype(dtype), d_kv, _plus(sums[1], d_maps))
