@@ -71,7 +71,7 @@ def forward(
 def forward_with_targets(
     query: jax.Array, kv: jax.Array, indices: jax.Array, *, scale: float, value_dim: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """To store P and read it again takes half as long as to compute it again."""
+    """It stores P, so that the targets need no second product of queries and keys."""
     batch, tokens, heads, dim = query.shape
     all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
     out, lse, p, maxima = attend(
