@@ -15,7 +15,7 @@ from tests.models.configs import FAMILIES, IDS, TOKENS, tiny_model
 from tests.support import assert_close, cpu_mesh
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-PROMPTS = [np.random.default_rng(n).integers(0, 37, n) for n in (1, 30, 7)]
+PROMPTS = [np.random.default_rng(n).integers(0, 37, n) for n in (1, 300, 7)]
 SAMPLING = {"max_new_tokens": 11, "temperature": 1.5, "key": jax.random.key(0)}
 
 
@@ -24,7 +24,7 @@ def retrained(model, tokens, ids, replay):
     return model.log_probs(tokens, segment_ids=ids, replay=replay)
 
 
-def packed(completions, length=64, **options):
+def packed(completions, length=320, **options):
     documents = [
         {"tokens": np.r_[prompt, x.tokens], "new": np.r_[np.zeros(len(prompt) - 1), x.log_probs, 0]}
         | (x.choices or {})
@@ -41,12 +41,27 @@ def assert_retrains(model, completions, tolerance, replays=False):
     return aux, choices, ids
 
 
+def sampled_with_an_early_stop(model):
+    """The first row stops at its second token, beside the same prompts or others."""
+    sample = functools.partial(generate, model, **SAMPLING, return_choices=True)
+    completions = sample(PROMPTS, stop_tokens=[36])
+    programs = loop.read._cache_size(), loop.write._cache_size()
+    stop = completions[0].tokens[:2][-1]
+    stopped = sample(PROMPTS, stop_tokens=[stop])
+    assert stopped[0].tokens[-1] == stop and len(stopped[0].tokens) <= 2
+    beside_others, *_ = sample([PROMPTS[0], PROMPTS[1][:257], [3]], stop_tokens=[36])
+    for got, want in zip([*stopped, beside_others], [*completions, completions[0]], strict=True):
+        assert len(got.tokens) == 11 or got.tokens[-1] in (stop, 36)
+        common = slice(min(len(got.tokens), len(want.tokens)))
+        np.testing.assert_array_equal(got.log_probs[common], want.log_probs[common])
+    assert programs == (loop.read._cache_size(), loop.write._cache_size())
+    return completions
+
+
 @pytest.mark.parametrize("family", [x if x == "llama" else slow(x) for x in FAMILIES])
 def test_sampled_log_probs_and_choices_are_those_of_training(tmp_path, family):
     model = tiny_model(tmp_path, family, dtype=jnp.float32, implementation="xla")
-    completions = generate(model, PROMPTS, **SAMPLING, return_choices=True)
-    assert [len(x.tokens) for x in completions] == [11] * 3
-    aux, choices, ids = assert_retrains(model, completions, 1e-4)
+    aux, choices, ids = assert_retrains(model, sampled_with_an_early_stop(model), 1e-4)
     if aux.routes is not None:
         want = np.moveaxis(aux.routes, 0, 2)[ids != 0]
         np.testing.assert_array_equal(np.sort(choices["routes"][ids != 0]), np.sort(want))
@@ -56,7 +71,7 @@ def test_sampled_log_probs_and_choices_are_those_of_training(tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_kernels_a_replay_gives_the_sampled_log_probs(tmp_path, family):
     model = tiny_model(tmp_path, family, dtype=jnp.float16, implementation="mosaic_gpu")
-    assert_retrains(model, generate(model, PROMPTS, **SAMPLING, return_choices=True), 0.01, True)
+    assert_retrains(model, sampled_with_an_early_stop(model), 0.01, True)
 
 
 @pytest.mark.slow

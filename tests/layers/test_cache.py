@@ -57,7 +57,7 @@ def in_pieces(layer, x, width, pieces, indices=None):
         if chosen is not None:
             chosen[at] = np.asarray(aux.indices)[real]
     np.testing.assert_array_equal(cache.lengths, done)
-    return ys, chosen
+    return ys, chosen, cache
 
 
 def whole(layer, x):
@@ -72,9 +72,14 @@ def test_steps_equal_the_whole(precise_path, kind):
     x = normal(0, len(PROMPTS), 137, 20)
     want, indices = whole(layer, x)
     for pieces in [129], [2, 61, 66]:
-        got, chosen = in_pieces(layer, x, 129, pieces, indices)
+        got, chosen, cache = in_pieces(layer, x, 129, pieces, indices)
         assert_close(got, want, precise_path.tolerance)
         np.testing.assert_array_equal(chosen, indices)
+    # The last row is full now. Under `jit` nothing can refuse a step, so that row gives NaN.
+    with pytest.raises(ValueError, match="past the cache's capacity of 137"):
+        layer.extend(x[:, :1], cache)
+    y, *_ = extend(layer, np.asarray(x[:, :1]), cache, np.ones(len(x), np.int32), {})
+    assert np.isnan(y[-1]).all() and np.isfinite(y[:-1]).all()
 
 
 @pytest.mark.slow
@@ -87,7 +92,7 @@ def test_rows_and_heads_are_split(kind, explicit):
     layer = LAYERS[kind](cp=ContextParallel("cp", batch_axis="data", head_axis="heads"))
     layer = jax.tree.map(np.asarray, layer)
     with jax.set_mesh(cpu_mesh(explicit, data=2, cp=2, heads=2)):
-        got, _ = in_pieces(layer, x, 129, [129])
+        got, *_ = in_pieces(layer, x, 129, [129])
         for name, array in layer.init_cache(6, 9).arrays.items():
             parts = 4 if name in ("keys", "values", "state") else 2
             assert parts * array.addressable_shards[0].data.size == array.size
