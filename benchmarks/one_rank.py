@@ -4,6 +4,7 @@ Local copies stand in for the collectives: the rank n places back holds this ran
 channels rolled by n within each eight. The gradients that come home are then true ones.
 """
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -27,6 +28,7 @@ from published_layer import COMPILER_OPTIONS, CONFIG, TWO_RUNS_TOLERANCE, both_p
 import jaxdsa
 from jaxdsa import ContextParallel, reference
 from jaxdsa._src.parallel import context
+from jaxdsa._src.parallel import exchange as exchanges
 
 RANK, RANKS, TOKENS = 3, 8, 131_072
 SHARD, OPTIONS = TOKENS // RANKS, {"scale": 576**-0.5, "value_dim": 512}
@@ -48,18 +50,29 @@ def summed_shards(whole, rank):
     return sum(rolled(x, owner - rank) for owner, x in enumerate(jnp.split(whole, RANKS, 1)))
 
 
+@contextlib.contextmanager
 def as_rank(rank, segment_ids=None):
-    return mock.patch.multiple(
+    pack = exchanges._pack
+
+    def pass_on(x, *_):
+        if x.ndim > 1:
+            return rolled(x, 1)
+        arrays = exchanges._unpack(x, packed.call_args.args[0])
+        return pack(jax.tree.map(lambda x: rolled(x, 1), arrays))
+
+    collectives = mock.patch.multiple(
         jax.lax,
         axis_size=lambda name: RANKS,
         axis_index=functools.partial(
             lambda real, name: rank if name == "cp" else real(name), jax.lax.axis_index
         ),
         pcast=lambda x, *_, **__: x,
-        ppermute=lambda x, *_: rolled(x, 1),
+        ppermute=pass_on,
         all_gather=lambda x, *_, **__: segment_ids if x.ndim == 2 else all_shards(x, rank),
         psum_scatter=lambda x, *_, **__: summed_shards(x, rank),
     )
+    with collectives, mock.patch.object(exchanges, "_pack", wraps=pack) as packed:
+        yield
 
 
 def attention_passes(function, query, kv, indices, d_out):

@@ -80,7 +80,8 @@ def test_only_the_latent_travels_and_no_expanded_key_is_kept(new):
         steps = primitives(run.trace(layer, X, COTANGENT).jaxpr)
         kept = jax.eval_shape(lambda f, x: jax.vjp(lambda f, x: f(x)[0], f, x)[1], layer, X)
     sent = {x.aval.shape for s in steps if s.primitive.name == "ppermute" for x in s.invars}
-    assert sent == {(2, 6, 14 + 4)}
+    shard = 2 * 6 * (14 + 4)  # Alone, or with its gradient.
+    assert sent == {(shard,), (2 * shard,), (2, 6, 14 + 4)}
     assert [x.shape for x in jax.tree.leaves(kept)].count((4 * 2, 6, 4, 6 + 4)) == 1  # The query.
 
 

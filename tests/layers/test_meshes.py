@@ -113,11 +113,13 @@ def test_the_compiled_ring_permutes_keys_and_gathers_only_segment_ids(exchange):
     def moved(collective):
         return set(re.findall(rf"= \(?(\w+\[[\d,]*\]).* {collective}(?:-start)?\(", text))
 
-    assert moved("collective-permute") == {"f32[1,128,18]", "f32[1,128,10]"}
+    messages = {f"u32[{128 * width}]" for width in (18, 10, 2 * 18, 2 * 10, 18 + 10)}
+    shards = {"f32[1,128,18]", "f32[1,128,10]"}
+    assert moved("collective-permute") == shards | (set() if exchange == "ring" else messages)
     assert moved("all-gather") <= {"s32[1,512]"}
     assert not moved("all-to-all")
-    if exchange == "ring":  # Each pass fetches the latent and the index keys at most once.
-        assert len(re.findall(r" collective-permute(?:-start)?\(", text)) <= 4 + 2
+    if exchange == "ring":  # Three hops each: both kinds of key twice, and their gradients.
+        assert len(re.findall(r" collective-permute(?:-start)?\(", text)) <= 3 * (4 + 2)
 
 
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])

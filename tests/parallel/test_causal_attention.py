@@ -92,7 +92,8 @@ def moved(trace, collective):
 @pytest.mark.parametrize("exchange", EXCHANGES[:2])
 def test_the_ring_moves_shards_of_keys_and_gathers_only_segment_ids(exchange):
     trace = traced(ContextParallel("cp", exchange=exchange), backward=True)
-    assert set(moved(trace, "ppermute")) == {(1, 1024, 2, 8)}
+    shard = 1024 * 2 * 8  # Keys and values, then with their gradients, and those on the last hop.
+    assert moved(trace, "ppermute") == [(2 * shard,), (4 * shard,), *[(1, 1024, 2, 8)] * 2]
     assert moved(trace, "all_gather") == [(1, 1024)]
     assert not re.search(r"\[1,8192,\d+,8\]", str(next(_bodies(trace, "shard_map"))))
 

@@ -160,17 +160,36 @@ class Exchange:
         that follows the shard round the ring, and ends with its owner.
         """
         shards, held_by = self.shards, _split_by_owner(self.keys.selection, self.shards)
+        start = varying_like((self.keys.rows, zeros), shards.rank)
 
-        def hop(number: jax.Array, carry: tuple[Result, Any, Any]) -> tuple[Result, Any, Any]:
-            (state, rows, sums), owner = carry, (shards.rank - number) % shards.count
-            # The visit needs neither transfer, so both can run beside it.
-            following, sums = shards.pass_on((rows, sums))
-            state, term = visit(state, Keys(rows, held_by(owner)), owner)
-            return state, following, jax.tree.map(jnp.add, sums, term)
+        def hop(number: jax.Array, carry: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
+            (state, message), owner = carry, (shards.rank - number) % shards.count
+            # The visit needs nothing of this transfer, which can therefore run beside it.
+            arrived = shards.pass_on(message)
+            state, term = visit(state, Keys(_unpack(message, start)[0], held_by(owner)), owner)
+            if term is None:
+                return state, arrived
+            following, sums = _unpack(arrived, start)
+            return state, _pack((following, jax.tree.map(jnp.add, sums, term)))
 
-        start = state, varying_like(self.keys.rows, shards.rank), varying_like(zeros, shards.rank)
-        state, _, sums = lax.fori_loop(0, shards.count, hop, start, unroll=self.unroll)
-        return state, shards.pass_on(sums)
+        carry = lax.fori_loop(0, shards.count, hop, (state, _pack(start)), unroll=self.unroll)
+        return carry[0], shards.pass_on(_unpack(carry[1], start)[1])
+
+
+def _pack(tree: Any) -> jax.Array:
+    """As one message, since XLA keeps only one transfer in flight beside a kernel."""
+    leaves = jax.tree.leaves(tree)
+    unit = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in leaves)}")
+    return jnp.concatenate([x.ravel().view(unit) for x in leaves])
+
+
+def _unpack(message: jax.Array, like: Any) -> Any:
+    leaves, structure = jax.tree.flatten(like)
+    parts = lax.split(
+        message, [x.size * x.dtype.itemsize // message.dtype.itemsize for x in leaves]
+    )
+    arrays = (part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True))
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _split_by_owner(selection: Selection, shards: Shards[Any]) -> Callable[[jax.Array], Selection]:

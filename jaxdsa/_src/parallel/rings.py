@@ -50,7 +50,7 @@ class _Ring(NamedTuple):
             return carry[0].at[:, self.place(hop)].set(arrived), arrived
 
         stored = jnp.broadcast_to(own[:, None], (len(own), self.size, *own.shape[1:]))
-        return lax.collapse(lax.fori_loop(1, self.size, keep, (stored, own))[0], 1, 3)
+        return lax.collapse(self._hops(keep, (stored, own))[0], 1, 3)
 
     def sum_scatter(self, term_for: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """The sum of all ranks' terms for this one's place."""
@@ -58,7 +58,11 @@ class _Ring(NamedTuple):
         def add(hop: jax.Array, sums: jax.Array) -> jax.Array:
             return self.pass_on(sums) + term_for(self.place(hop + 1))
 
-        return lax.fori_loop(1, self.size, add, term_for(self.place(1)))
+        return self._hops(add, term_for(self.place(1)))
+
+    def _hops(self, hop: Callable[[Any, Any], Any], start: Any) -> Any:
+        """Unrolled, since XLA runs nothing beside a loop's transfers but that loop's own work."""
+        return lax.fori_loop(1, self.size, hop, start, unroll=True)
 
 
 def _levels(shards: Shards[Any]) -> tuple[_Ring, _Ring]:

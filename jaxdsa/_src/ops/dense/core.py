@@ -21,7 +21,6 @@ from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
-_HOPS_PER_PASS = 2  # The ring's float32 sums are as large as the queries.
 _NO_GRADIENT: Any = None
 _XLA: DenseBackend = xla
 
@@ -118,7 +117,7 @@ def _attend(*arguments: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _exchange(shards: Shards[Any], keys: Keys) -> Exchange:
-    return Exchange(shards, keys, free_in_parts=True, unroll=_HOPS_PER_PASS)
+    return Exchange(shards, keys, free_in_parts=True)
 
 
 def _forward(
