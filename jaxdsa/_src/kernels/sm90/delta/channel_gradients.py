@@ -286,7 +286,7 @@ def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
 def _split(matrix: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """Two 16-bit terms whose sum has twice their precision."""
     high = matrix.astype(dtype)
-    return high, (matrix - high.astype(jnp.float32)).astype(dtype)
+    return high, (matrix - chunks.widen(high)).astype(dtype)
 
 
 def _sum_columns(matrix: jax.Array, scratch: Ref) -> jax.Array:

@@ -132,9 +132,12 @@ def read_narrow(tile: Ref) -> jax.Array:
     return plgpu.load(tile, layout=ACC_LAYOUT)
 
 
+def widen(narrow: jax.Array) -> jax.Array:
+    return ptx.widen(narrow) if narrow.dtype == jnp.bfloat16 else narrow.astype(jnp.float32)
+
+
 def read(tile: Ref) -> jax.Array:
-    narrow = read_narrow(tile)
-    return ptx.widen(narrow) if tile.dtype == jnp.bfloat16 else narrow.astype(jnp.float32)
+    return widen(read_narrow(tile))
 
 
 def write(tile: Ref, matrix: jax.Array) -> None:

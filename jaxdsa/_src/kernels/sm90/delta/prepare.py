@@ -115,6 +115,7 @@ def prepare_chunks(inputs: DeltaInputs, padded: jax.Array, options: DeltaOptions
             lifts = [_float16_lift(x) for x in squares]
             a_qk, a_kk = _channel_pairs(smem, lifts)
             query_scale, key_norm = query_scale / lifts[0], key_norm / lifts[1]
+            tma_store_wait()
             set_scale_row(smem.scales, chunks.KEY_NORM, key_norm)
         else:
             a_qk, a_kk = _head_pairs(decay, smem)
@@ -222,7 +223,8 @@ def _channel_pairs(smem: _Smem, lifts: list[jax.Array]) -> tuple[jax.Array, jax.
         for number in range(len(HALVES)):
             decay = decay_over(masks.spans(half), smem.fp16_tiles[number])
             write(keys[number], read(key[number]) * decay)
-            queries.append((read(query[number]) * decay).astype(jnp.float16))
+            # Nothing magnifies the rounding of A_qk, so its factors can meet in float16.
+            queries.append(chunks.read_narrow(query[number]) * decay.astype(jnp.float16))
         plgpu.commit_smem()
         # Largest first, so that a pair keeps the product of its smallest block.
         row, column = positions()
@@ -230,14 +232,17 @@ def _channel_pairs(smem: _Smem, lifts: list[jax.Array]) -> tuple[jax.Array, jax.
         products = (wgmma_halves(left, map(transposed, keys)) for left in (queries, keys))
         return tuple(jnp.where(wanted, new, old) for new, old in zip(products, pairs, strict=True))
 
-    tma_store_wait()
-    for sources, targets, lift in zip((smem.query, smem.key), (query, key), lifts, strict=True):
-        for source, target in zip(sources, targets, strict=True):
-            write(target, times_rows(read(source), lift))
+    lifted = [
+        [times_rows(read(tile), lift) for tile in tiles]
+        for tiles, lift in zip((smem.query, smem.key), lifts, strict=True)
+    ]
+    plain = sum_rows(jnp.add(*map(jnp.multiply, *lifted)))
+    plgpu.wait_smem_to_gmem(1, wait_read_only=True)  # All but the scales, which no buffer aliases.
+    for target, matrix in zip((*query, *key), (*lifted[0], *lifted[1]), strict=True):
+        write(target, matrix)
     a_qk, a_kk = lax.fori_loop(0, LEVELS, add_level, (full((TILE, TILE), 0, ACC_LAYOUT),) * 2)
-    plain = wgmma_halves(query, map(transposed, key))
     row, column = positions()
-    own = jnp.where(column == row, plain, 0.0)
+    own = jnp.where(column == row, across_columns(plain, TILE), 0.0)
     return jnp.where(column < row, a_qk, own), jnp.where(column < row, a_kk, 0.0)
 
 
@@ -264,7 +269,7 @@ def _shape_rounding(wy_inverse: jax.Array, dtype: Any, scratch: Ref) -> jax.Arra
     The recurrence multiplies that error by `I + lower`. When keys repeat, E would add up over the
     chunk's tokens, and T E does not.
     """
-    write(scratch, wy_inverse.astype(dtype).astype(jnp.float32) - wy_inverse)
+    write(scratch, chunks.widen(wy_inverse.astype(dtype)) - wy_inverse)
     plgpu.commit_smem()
     shaped = wgmma_sum([(wy_inverse.astype(scratch.dtype), scratch)], plus=wy_inverse)
     return jnp.where(jnp.abs(wy_inverse) < _SMALL_ENTRY, shaped, wy_inverse)
