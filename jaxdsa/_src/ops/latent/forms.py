@@ -5,6 +5,7 @@ window under a mask, which is less work near a document's start.
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.contracts.loss import LossBackend
 from jaxdsa._src.ops.attention.core import AttentionOptions
@@ -148,14 +150,16 @@ class Expanded:
             given = query, key, window.ranges, lse, window.mask
             of_pairs = options.loss.patch_log_targets(*given, scale=scale)
             targets = jnp.take_along_axis(of_pairs, window.slots, axis=2, mode="clip")
-        unused = len(piece.maps.value) - out.shape[3]
-        return Attended(
-            jnp.pad(out.astype(query.dtype), [(0, 0)] * 3 + [(0, unused)]), lse, targets
-        )
+        # It must have the other form's shape, most of which stays unwritten.
+        shape = *out.shape[:3], len(piece.maps.value)
+        room = varying_like(lax.empty((math.prod(shape),), query.dtype), out)
+        kept = lax.dynamic_update_slice(room, out.astype(query.dtype).ravel(), (0,))
+        return Attended(kept.reshape(shape), lse, targets)
 
     @staticmethod
     def values(maps: HeadMaps, kept: jax.Array) -> jax.Array:
-        return kept[..., : maps.value.shape[2]]
+        shape = *kept.shape[:3], maps.value.shape[2]
+        return kept.ravel()[: math.prod(shape)].reshape(shape)
 
     @staticmethod
     def backward(
