@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import profiler
 
 BF16_TOLERANCE = 1e-2
 _OUR_KERNELS = re.compile(
-    r"(sparse_attention|dense_attention|experts|indexer|delta|elementwise|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
+    r"((sparse|dense|grouped|block)_attention|experts|indexer|delta|elementwise|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
 )
 
 

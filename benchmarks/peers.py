@@ -2,7 +2,8 @@
 
     pip install torch nvidia-cudnn-frontend==1.35.1
     pip install flash-linear-attention==0.6.0 flash-qla==0.1.3 tilelang
-    python benchmarks/peers.py sparse|dense|indexer|fla|flashqla|fla-layers|fla-step|cudnn-linear
+    python benchmarks/peers.py sparse|dense|indexer|cudnn-linear
+    python benchmarks/peers.py fla|flashqla|fla-layers|fla-nsa|fla-step
 
 Each compiles its kernels on the first call, which takes minutes for FLA.
 """
@@ -191,6 +192,25 @@ def time_fla_layer(name, hidden, **sizes):
     report(f"FLA's {name}, both passes", both_passes)
 
 
+def time_fla_nsa(tokens=131_072, heads=64, key_heads=4, size=128):
+    """On the first shape of `grouped_attention.py`. It is checked only to be finite."""
+    from fla.ops.nsa import parallel_nsa
+
+    *inputs, d_out = (normal(1, tokens, n, 128) for n in (heads, key_heads, key_heads, heads))
+    inputs, blocks = [x.requires_grad_() for x in inputs], torch.arange(tokens // size).cuda()
+    ended = blocks < (torch.arange(tokens).cuda()[:, None, None] + 1) // size
+    draws, chosen = (torch.rand(tokens, key_heads, len(blocks), device="cuda") * ended).topk(16)
+    options = {"block_indices": chosen.masked_fill(draws == 0, tokens).sort().values[None]}
+    options |= {"block_counts": (draws > 0).sum(2)[None], "block_size": size}
+
+    def both_passes():
+        return torch.autograd.grad(parallel_nsa(*inputs, **options), inputs, d_out)
+
+    if not all(gradient[:, size:].isfinite().all() for gradient in both_passes()):
+        raise SystemExit("The gradients are not finite.")
+    report("FLA's parallel_nsa, both passes", both_passes)
+
+
 def time_fla_step(batch=128):
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
@@ -236,6 +256,7 @@ PEERS = {
         (functools.partial(time_fla_layer, num_heads=16, num_v_heads=32), "GatedDeltaNet", 2048),
         (functools.partial(time_fla_layer, num_heads=32), "KimiDeltaAttention", 2304),
     ],
+    "fla-nsa": [(time_fla_nsa,)],
     "fla-step": [(time_fla_step,)],
     "cudnn-linear": [(time_cudnn_linear, "KDA"), (time_cudnn_linear, "GDN")],
 }

@@ -5,6 +5,7 @@ from jaxdsa._src.contracts.delta import DecayGate
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.ops.dense.api import causal_attention
+from jaxdsa._src.ops.grouped.api import sparse_attention
 from jaxdsa._src.ops.loss.api import indexer_loss
 from jaxdsa._src.ops.positions import positions_to_rows, rows_to_positions
 from jaxdsa._src.ops.remat import remat_policy
@@ -37,6 +38,7 @@ __all__ = [
     "remat_policy",
     "rows_to_positions",
     "segments_from_cu_seqlens",
+    "sparse_attention",
     "sparse_mla",
     "to_layout",
     "token_coordinates",

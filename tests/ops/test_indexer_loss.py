@@ -68,7 +68,7 @@ def test_outside_inputs_in_the_type_of_each_path(path, kind):
 @both_losses
 @pytest.mark.parametrize(
     ("tokens", "topk", "sizes"),
-    [(70, 77, (128, 576, 64, 128)), (131, 100, (5, 96, 32, 40)), (9, 4, (130, 512, 70, 128))],
+    [(70, 77, (128, 576, 64, 128)), (131, 100, (5, 96, 32, 200)), (9, 4, (130, 512, 70, 128))],
 )
 def test_sizes_that_divide_nothing(path, kind, tokens, topk, sizes):
     ids = segments([tokens], [2, -3, tokens - 5])

@@ -31,7 +31,8 @@ class TopkBackend(Protocol[Best]):
         """The best of `best` and of the keys in each query's range of `slots`.
 
         `key_rows` [B, S] ascends, and gives the rows that name the keys and break ties.
-        `key_scales` [B, S] comes with FP8 keys.
+        `key_scales` [B, S] comes with FP8 keys. With one index head, `key` may be blocks
+        [B, S, size, E]: a block scores its largest product, with neither ReLU nor weights.
         """
 
     def ascending_rows(self, best: Best, /, *, topk: int, merged: bool) -> jax.Array:

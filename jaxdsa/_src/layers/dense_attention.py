@@ -149,7 +149,7 @@ class GroupedQueryAttention(DenseLayer):
         query, (key, value), gate = self._heads(shards, x, new.positions, plan)
         keys, values = new.written(cached["keys"], key), new.written(cached["values"], value)
         visible = new.visible(keys.shape[1], window=plan.window)
-        out = gate(attend_to_ranges(query, keys, values, visible, plan))
+        out = gate(attend_to_ranges(query, keys, values, visible, plan)[0])
         y = project(self.o_proj, lax.collapse(out, 2))
         return y, AttentionAux(), {"keys": keys, "values": values}
 

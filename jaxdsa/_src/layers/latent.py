@@ -52,7 +52,7 @@ class Latents(NamedTuple):
         """Where `kv` is a cache."""
         if dense is not None and self.query.shape[1] >= WORTH_EXPANDING:
             key, value = self.expand(self.kv)
-            return attend_to_ranges(self.query, key, value, visible, dense)
+            return attend_to_ranges(self.query, key, value, visible, dense)[0]
         everything = Selection(ranges=(visible,), longest_ranges=(self.kv.shape[1],))
         return self.attend_to(shards, everything, absorbed)
 

@@ -5,6 +5,7 @@ float32, or in float64 if given it, and share no code with the fast paths.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,19 +25,55 @@ def causal_attention(
     return_lse: bool = False,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The reference for `jaxdsa.causal_attention`."""
-    (batch, tokens, heads, dim), dtype = query.shape, query.dtype
+    batch, tokens = query.shape[:2]
     sees = _visible(segment_ids, (batch, tokens), tokens, 1)
     if window is not None:
         sees &= ~jnp.tri(tokens, k=-min(window, tokens), dtype=bool)[None]
-    real = sees.any(axis=-1)[..., None, None]
-    query, key, value = (
-        jnp.where(real, _widen(x), 0).repeat(heads // x.shape[2], axis=2)
-        for x in (query, key, value)
-    )
-    logits = (scale or dim**-0.5) * _einsum("bthd,bshd->bths", query, key)
-    weights, lse = _softmax_with_sinks(jnp.where(sees[:, :, None], logits, -jnp.inf), sinks)
-    out = jnp.where(real, _einsum("bths,bshd->bthd", weights, value), 0).astype(dtype)
+    out, lse = _attend(query, key, value, sees[:, :, None], scale, sinks)
     return (out, lse) if return_lse else out
+
+
+def sparse_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    indices: jax.Array,
+    *,
+    block_size: int = 1,
+    tail: bool = False,
+    scale: float | None = None,
+    segment_ids: jax.Array | None = None,
+    sinks: jax.Array | None = None,
+    return_lse: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """The reference for `jaxdsa.sparse_attention`."""
+    batch, tokens = query.shape[:2]
+    sees = _visible(segment_ids, (batch, tokens), tokens, 1)
+    count = sees.sum(axis=-1)  # One more than a token's position.
+    block = jnp.arange(tokens)[None]
+    if block_size > 1:
+        ends = (count > 0) & (count % block_size == 0)
+        block = jnp.cumsum(ends, axis=1) - ends
+    ended = count[:, None] <= (count - count % block_size)[..., None]
+    lists = indices.reshape(batch, tokens, -1, indices.shape[-1])
+    named = (lists[..., None] == block[:, None, None, None]).sum(axis=3)
+    counts = sees[:, :, None] * jnp.where(ended[:, :, None], named, int(tail))
+    out, lse = _attend(query, key, value, counts, scale, sinks)
+    return (out, lse) if return_lse else out
+
+
+def _attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, counts: jax.Array, scale: Any, sinks: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`counts` [B, T, 1 or Hk, S]: how often a query attends to a row."""
+    (heads, dim), dtype = query.shape[2:], query.dtype
+    key, value, counts = (x.repeat(heads // x.shape[2], axis=2) for x in (key, value, counts))
+    has_keys, is_seen = counts.any(axis=3)[..., None], counts.any(axis=1).mT[..., None]
+    key, value = (jnp.where(is_seen, _widen(x), 0) for x in (key, value))
+    logits = _einsum("bthd,bshd->bths", jnp.where(has_keys, _widen(query), 0), key)
+    logits = (scale or dim**-0.5) * logits + jnp.log(counts.astype(logits.dtype))
+    weights, lse = _softmax_with_sinks(jnp.where(counts > 0, logits, -jnp.inf), sinks)
+    return jnp.where(has_keys, _einsum("bths,bshd->bthd", weights, value), 0).astype(dtype), lse
 
 
 def sparse_mla(

@@ -132,7 +132,9 @@ def row_sums(stored):
             blank = jnp.zeros((64, 192), BF16)
             terms = run(helpers.scatter_rows, blank, slots, terms.astype(BF16))[:, 64:]
         sums = run(helpers.atomic_add_rows, sums, ids, terms.astype(jnp.float32))
-        return helpers.read_accumulator(sums, stored)
+        return helpers.read_accumulator(sums, stored), helpers.read_scattered(
+            terms
+        ) if stored else None
 
     def in_kernel(helper, start, ids, terms):
         def body(target, ids, terms):

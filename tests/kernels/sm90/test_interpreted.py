@@ -20,6 +20,7 @@ from tests.delta_support import check_delta, delta_case
 from tests.dense_support import check_dense, check_masked, dense_case
 from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
+from tests.grouped_support import check_block_maxima, check_grouped, grouped_case
 from tests.kernels.sm90 import twins
 from tests.ops.test_found_on_the_way import check_scores, check_targets
 from tests.support import (
@@ -72,6 +73,23 @@ def test_attention(path, heads, slots, widths):
     inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
     indices[0, 1], indices[0, 2, :64] = -1, -1
     check_attention(path, inputs, indices, cotangent, options)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "widths", "size", "slots", "repeatable"),
+    [
+        ([3, -1], (6, 2), (192, 64), 1, 70, False),
+        ([5], (2, 1), (64, 64), 4, 1, True),
+        ([70, 3], (2, 1), (96, 64), 66, 1, False),
+    ],
+)
+def test_grouped_attention(lengths, heads, widths, size, slots, repeatable):
+    case = grouped_case(KERNELS, segments(lengths), heads, widths, size, slots)
+    check_grouped(KERNELS, case, size, True, repeatable=repeatable)
+
+
+def test_the_maxima_of_blocks():
+    check_block_maxima(KERNELS, 3, 7, 3, 64)
 
 
 def test_the_targets_and_scores_found_on_the_way():

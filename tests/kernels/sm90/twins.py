@@ -53,6 +53,10 @@ def read_accumulator(sums, stored):
     return sums.sum(axis=(0, 1))
 
 
+def read_scattered(rows):
+    return rows
+
+
 def bulk_store(source, target):
     plgpu.copy_smem_to_gmem(source, target)
 
@@ -73,7 +77,7 @@ def prefix_sum(warp_sums, run):
     return jnp.cumsum(run), run.sum()
 
 
-def scatter(target, places, values):
+def scatter(target, places, values, layout=None):
     values = lax.bitcast_convert_type(values, target.dtype)
     target[...] = target[...].at[places].set(values, mode="drop", wrap_negative_indices=False)
 

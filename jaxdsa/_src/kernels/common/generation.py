@@ -12,6 +12,7 @@ from jaxdsa._src.contracts.attention import AttentionBackend
 from jaxdsa._src.contracts.delta import DeltaBackend
 from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.contracts.experts import ExpertsBackend
+from jaxdsa._src.contracts.grouped import GroupedBackend
 from jaxdsa._src.contracts.loss import LossBackend
 from jaxdsa._src.contracts.topk import TopkBackend
 
@@ -21,6 +22,7 @@ class Kernels(NamedTuple):
 
     attention: AttentionBackend | None = None
     dense: DenseBackend | None = None
+    grouped: GroupedBackend | None = None
     topk: TopkBackend[Any] | None = None
     loss: LossBackend | None = None
     delta: DeltaBackend[Any] | None = None

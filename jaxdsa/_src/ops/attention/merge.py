@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.ops.blocks import product
 
 
 class Partial(NamedTuple):
@@ -18,6 +19,15 @@ class Partial(NamedTuple):
     def empty(cls, query: jax.Array, value_dim: int) -> "Partial":
         lse = jnp.full_like(query, -jnp.inf, wide_type(query.dtype), query.shape[:-1])
         return cls(jnp.zeros_like(lse, shape=(*lse.shape, value_dim)), lse)
+
+    @classmethod
+    def of(cls, logits: jax.Array, values: jax.Array, subscripts: str) -> "Partial":
+        """From masked logits [..., keys], and how their weights multiply the values."""
+        top = logits.max(axis=-1, keepdims=True)
+        weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
+        total = weights.sum(axis=-1, keepdims=True)
+        out = product(subscripts, weights, values) / jnp.maximum(total, 1)
+        return cls(out, (top + jnp.log(total))[..., 0])
 
     def merge(self, other: "Partial", sinks: jax.Array | None = None) -> "Partial":
         """With `sinks`, each output has already given them their share, and no LSE counts them."""

@@ -34,11 +34,7 @@ def forward(
         def visit(so_far: Partial, window: Window) -> Partial:
             keys = window.gather(rows)
             logits = masked_logits(query, keys, window, scale)
-            top = logits.max(axis=-1, keepdims=True)
-            weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
-            total = weights.sum(axis=-1, keepdims=True)
-            out = product("nhk,nkd->nhd", weights, keys[..., :value_dim]) / jnp.maximum(total, 1)
-            return so_far.merge(Partial(out, (top + jnp.log(total))[..., 0]))
+            return so_far.merge(Partial.of(logits, keys[..., :value_dim], "nhk,nkd->nhd"))
 
         whole = fold_windows(visit, Partial.empty(query, value_dim), selection)
         return None, (rotate_last(whole.with_sinks(sinks), angles).astype(query.dtype), whole.lse)

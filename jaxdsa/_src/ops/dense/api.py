@@ -60,16 +60,8 @@ def causal_attention(
       The output [B, T, H, Dv]. With `return_lse`, also float32 [B, T, H]: a natural logarithm that
       includes the sink, and is -inf on padding with no sink.
     """
-    shapes = Shapes()
-    shapes.check("query", query, "B T H D")
-    shapes.check("key", key, "B T Hk D")
-    shapes.check("value", value, "B T Hk Dv")
-    if sinks is not None:
-        shapes.check("sinks", sinks, "H")
-    check_same_dtype(query=query, key=key, value=value)
-    check_groups(query.shape[2], key.shape[2], "The key's heads")
+    scale = checked_scale(Shapes(), query, key, value, sinks, scale)
     dim, value_dim = query.shape[3], value.shape[3]
-    scale = dim**-0.5 if scale is None else check_positive("scale", scale)
     window = None if window is None else check_integer("window", window)
     out, lse = run_sharded(
         attend_densely,
@@ -84,3 +76,17 @@ def causal_attention(
         clear_padding=segment_ids is not None,
     )
     return (out, lse) if return_lse else out
+
+
+def checked_scale(
+    shapes: Shapes, query: Any, key: Any, value: Any, sinks: Any, scale: Any
+) -> float:
+    """Checks the arrays too."""
+    shapes.check("query", query, "B T H D")
+    shapes.check("key", key, "B T Hk D")
+    shapes.check("value", value, "B T Hk Dv")
+    if sinks is not None:
+        shapes.check("sinks", sinks, "H")
+    check_same_dtype(query=query, key=key, value=value)
+    check_groups(query.shape[2], key.shape[2], "The key's heads")
+    return query.shape[3] ** -0.5 if scale is None else check_positive("scale", scale)

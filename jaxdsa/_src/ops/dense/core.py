@@ -32,6 +32,12 @@ class DenseOptions:
     repeatable: bool
     window: int | None
 
+    def exchange(self, shards: Shards[Any], keys: Keys) -> Exchange:
+        return Exchange(shards, keys, free_in_parts=True)
+
+    def for_backend(self, selection: Selection) -> Ranges:
+        return selection.ranges[0]
+
 
 def dense_options(
     dtype: Any,
@@ -83,10 +89,7 @@ def attend_densely(
     `jax.tree_util.Partial`, whose arrays get gradients. Without `clear_padding`, padding and its
     cotangents must be finite.
     """
-    batch, _, heads, _ = query.shape
-    sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
-    sinks = jnp.broadcast_to(sinks.astype(wide_type(query.dtype)), (batch, heads))
-    rank, (start, stop) = shards.rank, shards.visible_rows(segment_ids)
+    start, stop = shards.visible_rows(segment_ids)
     if clear_padding:
         rows = jax.tree.map(lambda x: where_tokens(start < stop, x, 0), rows)
     if options.window is not None and options.window < shards.layout.length:
@@ -94,30 +97,44 @@ def attend_densely(
         if halo.moves_less_than_a_ring:
             own = halo.places() + jnp.ones_like(stop)
             rows, start, stop = halo.extend(rows), own - (stop - start), own
-            shards = shards.alone()
+            query, shards = varying_like(query, shards.rank), shards.alone()
     visible = Selection(ranges=((start, stop),), longest_ranges=(shards.layout.length,))
-    inputs = varying_like(_Inputs(query, Keys(rows, visible), expand, sinks), rank)
     with jax.named_scope("causal_attention"):
-        return _attend(options, clear_padding, shards, inputs)
+        given = shards, query, Keys(rows, visible), sinks, expand
+        return attend_to_keys(*given, options=options, clear_padding=clear_padding)
+
+
+def attend_to_keys(
+    shards: Shards[Any],
+    query: jax.Array,
+    keys: Keys,
+    sinks: jax.Array | None = None,
+    expand: Any = AS_THEY_ARE,
+    *,
+    options: Any,
+    clear_padding: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """For any selection that the backend takes, with `DenseOptions` or `GroupedOptions`."""
+    batch, _, heads, _ = query.shape
+    sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
+    sinks = jnp.broadcast_to(sinks.astype(wide_type(query.dtype)), (batch, heads))
+    inputs = varying_like(_Inputs(query, keys, expand, sinks), shards.rank)
+    return _attend(options, clear_padding, shards, inputs)
 
 
 @jax.named_scope("causal_attention")
 def attend_to_ranges(
     query: jax.Array, key: jax.Array, value: jax.Array, ranges: Ranges, options: DenseOptions
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """For keys that this rank has, such as a cache's. It has no gradient."""
     sinks = jnp.full((len(query), query.shape[2]), -jnp.inf, wide_type(query.dtype))
     inputs = varying_like((query, key, value, ranges, sinks))
-    return options.backend.forward(*inputs, scale=options.scale)[0]
+    return options.backend.forward(*inputs, scale=options.scale)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(*arguments: Any) -> tuple[jax.Array, jax.Array]:
     return _forward(*arguments)[0]
-
-
-def _exchange(shards: Shards[Any], keys: Keys) -> Exchange:
-    return Exchange(shards, keys, free_in_parts=True)
 
 
 def _forward(
@@ -126,12 +143,12 @@ def _forward(
     query, keys, expand, sinks = inputs
 
     def visit(part: Keys) -> Partial:
-        (key, value), (ranges,) = expand(part.rows), part.selection.ranges
+        (key, value), seen = expand(part.rows), options.for_backend(part.selection)
         return Partial(
-            *options.backend.forward(query, key, value, ranges, sinks, scale=options.scale)
+            *options.backend.forward(query, key, value, seen, sinks, scale=options.scale)
         )
 
-    out, lse = _exchange(shards, keys).reduce(
+    out, lse = options.exchange(shards, keys).reduce(
         visit,
         functools.partial(Partial.merge, sinks=sinks[:, None]),
         Partial.empty(query, jax.eval_shape(expand, keys.rows)[1].shape[-1]),
@@ -148,13 +165,13 @@ def _backward(
 ) -> tuple[Any, ...]:
     shards, (query, keys, expand, sinks), out, lse_of_keys = residuals
     (d_out, d_lse), lse = cotangents, jnp.logaddexp(lse_of_keys, sinks[:, None])
-    real = jnp.less(*keys.selection.ranges[0])
+    real = lse_of_keys != -jnp.inf
     if clear_padding:
-        query, d_out = (where_tokens(real, x, 0) for x in (query, d_out))
+        query, d_out = (jnp.where(real[..., None], x, 0) for x in (query, d_out))
     delta = (d_out.astype(lse.dtype) * out).sum(axis=-1) - d_lse
     sink_weight = share(sinks[:, None], lse)
     d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
-    given = d_out, lse, where_tokens(real, delta, 0)
+    given = d_out, lse, jnp.where(real, delta, 0)
 
     def visit(part: Keys) -> tuple[Any, Any]:
         expanded, pull_back = jax.vjp(lambda expand, rows: expand(rows), expand, part.rows)
@@ -162,7 +179,7 @@ def _backward(
             query,
             expanded[0],
             expanded[1],
-            part.selection.ranges[0],
+            options.for_backend(part.selection),
             *given,
             scale=options.scale,
             repeatable=options.repeatable,
@@ -170,7 +187,7 @@ def _backward(
         d_expand, d_rows = pull_back(_rounded_like(tuple(d_expanded), expanded))
         return (d_query, d_expand), jax.tree.map(lambda x: x.astype(lse.dtype), d_rows)
 
-    own, d_rows, _ = _exchange(shards, keys).sum_gradients(visit, (query, expand), keys.rows)
+    own, d_rows, _ = options.exchange(shards, keys).sum_gradients(visit, (query, expand), keys.rows)
     (d_query, d_expand), d_rows = _rounded_like((own, d_rows), ((query, expand), keys.rows))
     return None, _Inputs(d_query, Keys(d_rows, _NO_GRADIENT), d_expand, d_sinks)
 

@@ -35,11 +35,7 @@ def forward(
     def over_tile(first: jax.Array, query: jax.Array, key: Any, value: Any, *seen: Any) -> Partial:
         keys, values = _tiles(first, key, value)
         logits = _masked_logits(query, keys, first, scale, *seen)
-        top = logits.max(axis=-1, keepdims=True)
-        weights = jnp.exp(logits - jnp.where(top == -jnp.inf, 0, top))
-        total = weights.sum(axis=-1, keepdims=True)
-        out = product("nkgs,skd->nkgd", weights, values) / jnp.maximum(total, 1)
-        return Partial(out, (top + jnp.log(total))[..., 0])
+        return Partial.of(logits, values, "nkgs,skd->nkgd")
 
     def fold(part: Any, query: jax.Array, key: Any, value: Any, seen: Any, sinks: Any) -> Any:
         def visit(so_far: Partial, first: jax.Array, ranges: Ranges) -> Partial:

@@ -1,5 +1,6 @@
 """`TopkBackend` in plain XLA: a running top-k over blocks of keys."""
 
+import math
 from typing import Any
 
 import jax
@@ -41,7 +42,8 @@ def select(
     if query.dtype.itemsize == 1:  # Exact, and not every device multiplies in FP8.
         query = query.astype(jnp.bfloat16)
     keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(query.dtype)
-    width = min(key.shape[1], max(_KEY_BLOCK, topk))
+    size = math.prod(key.shape[2:-1])
+    width = min(key.shape[1], max(_KEY_BLOCK // size, topk))
 
     def block(_: None, inputs: Any) -> tuple[None, Best]:
         query, weights, (start, stop) = inputs
@@ -51,10 +53,12 @@ def select(
         def step(number: jax.Array, best: Best) -> Best:
             begin = first + number * width
             slot = begin + jnp.arange(width, dtype=jnp.int32)
-            products = product(
-                "nge,se->ngs", query, keys.at[slot].get(mode="clip").astype(query.dtype)
-            )
-            scores = (jax.nn.relu(products) * weights.astype(wide)[..., None]).sum(axis=1)
+            tile = keys.at[slot].get(mode="clip").astype(query.dtype)
+            products = product("nge,s...e->ngs...", query, tile)
+            if key.ndim == 4:
+                scores = products.max(axis=(1, 3))
+            else:
+                scores = (jax.nn.relu(products) * weights.astype(wide)[..., None]).sum(axis=1)
             if key_scales is not None:
                 scores *= fold_batch(key_scales).at[slot].get(mode="clip")[None]
             visible = (slot[None] >= start[:, None]) & (slot[None] < stop[:, None])
@@ -71,7 +75,7 @@ def select(
     inputs = fold_batch(query), fold_batch(weights), ranges
     # A block over several batch rows would score all keys that lie between its own.
     _, found = scan_queries(
-        block, None, inputs, 8 * width * query.shape[2], min(query.shape[1], 256)
+        block, None, inputs, 8 * width * size * query.shape[2], min(query.shape[1], 256)
     )
     scores, ids = (x.reshape(*query.shape[:2], topk) for x in found)
     if best is None:

@@ -107,7 +107,7 @@ def through_relu(
 
     scratch = [
         Resident.scratch(dtype, dim),
-        Stages.scratch(3, dtype, BLOCK, dim, vector=weights is not None),
+        Stages.scratch(3 if dim <= 128 else 1, dtype, BLOCK, dim, vector=weights is not None),
         Stages.scratch(2, dtype, BLOCK, BLOCK),
     ]
     out_type = jax.ShapeDtypeStruct((rows, parts, dim), jnp.float32)

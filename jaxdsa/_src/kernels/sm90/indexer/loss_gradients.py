@@ -60,6 +60,7 @@ def accumulate_index_gradients(
     [N, tiles, 64] are near 1: a mean over many tokens makes those too small for float16.
     """
     _, heads, dim = query.shape
+    width = dim if dim <= 2 * TILE else TILE  # Of the dK that fits in registers beside dQ.
 
     def indexer_loss_gradients(
         query: Ref,
@@ -104,8 +105,9 @@ def accumulate_index_gradients(
                 smem.ds[...] = ds.astype(query.dtype)
                 plgpu.commit_smem()
                 dq = wgmma_sum([(smem.ds, keys)], plus=dq)
-                dk = wgmma_sum([(transposed(smem.ds), smem.query)])
-                d_key.add(first_tile + index, ids, 0, dk * size)
+                for start in range(0, dim, width):
+                    dk = wgmma_sum([(transposed(smem.ds), smem.query.at[:, pl.ds(start, width)])])
+                    d_key.add(first_tile + index, ids, start, dk * size)
                 return dq, dw, next_ids
 
             start = (

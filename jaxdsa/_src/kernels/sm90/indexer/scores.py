@@ -33,10 +33,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     wgmma_sum,
 )
 
-_CONSUMERS = 3
+CONSUMERS = 3
 _KEYS_EACH = 128  # S and the running scores then take 128 of a thread's 160 registers.
 _STAGES = 6
-PATCH_KEYS = _CONSUMERS * _KEYS_EACH
 KEY_ALIGNMENT = 16  # A patch starts at a multiple of this.
 
 
@@ -56,6 +55,15 @@ class _Smem(NamedTuple):
     k_full: Ref
 
 
+def patch_keys(key: jax.Array) -> int:
+    return CONSUMERS * _KEYS_EACH // _shrinking(key)
+
+
+def _shrinking(key: jax.Array) -> int:
+    """SMEM holds half as many keys and stages if they are wider than 256 bytes."""
+    return pl.cdiv(key.shape[-1] * key.dtype.itemsize, 256)
+
+
 def score_patches(
     query: jax.Array,
     key: jax.Array,
@@ -69,7 +77,8 @@ def score_patches(
 
     The result is uint32 [64, columns]. A rank is a radix key: a higher score has a lower one.
     """
-    _, heads, dim = query.shape
+    (_, heads, dim), width = query.shape, patch_keys(key)
+    each, stages = width // CONSUMERS, _STAGES // _shrinking(key)
     blocks = min(sm_count(), len(patches.query_tile))
 
     def indexer_scores(
@@ -89,7 +98,7 @@ def score_patches(
         def queries_of(iteration: jax.Array) -> Any:
             return pl.ds(patches.query_tile[iteration * blocks + block] * TILE, TILE)
 
-        @pl.when(warpgroup == _CONSUMERS)
+        @pl.when(warpgroup == CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(32, action="decrease")
 
@@ -97,39 +106,37 @@ def score_patches(
             def _(iteration: jax.Array) -> None:
                 _produce_heads(query.at[queries_of(iteration)], iteration * heads, smem)
 
-            @pl.loop(0, jnp.minimum(iterations * heads, _STAGES))
+            @pl.loop(0, jnp.minimum(iterations * heads, stages))
             def _(stage: jax.Array) -> None:
                 plgpu.barrier_wait(smem.q_empty.at[stage])
 
-        @pl.when(warpgroup < _CONSUMERS)
+        @pl.when(warpgroup < CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(160, action="increase")
 
             @pl.loop(0, iterations)
             def _(iteration: jax.Array) -> None:
-                patch, offset = iteration * blocks + block, warpgroup * _KEYS_EACH
-                keys = pl.ds(patches.first_key[patch] * KEY_ALIGNMENT + offset, _KEYS_EACH)
+                patch, offset = iteration * blocks + block, warpgroup * each
+                keys = pl.ds(patches.first_key[patch] * KEY_ALIGNMENT + offset, each)
                 mine = weights.at[:, queries_of(iteration)]
                 scores = _score(key.at[keys], mine, iteration * heads, smem, warpgroup)
                 if key_scales is not None:
                     scores *= down_rows(load_small(key_scales.at[keys], PER_COLUMN), TILE)
-                store_small(
-                    ranks.at[:, pl.ds(patch * PATCH_KEYS + offset, _KEYS_EACH)], radix_key(scores)
-                )
+                store_small(ranks.at[:, pl.ds(patch * width + offset, each)], radix_key(scores))
 
     return pallas_kernel(
         indexer_scores,
         out_type=jax.ShapeDtypeStruct((TILE, columns), jnp.uint32),
         scratch_types=_Smem(
-            query=swizzled_smem((_STAGES, TILE, dim), query.dtype),
-            keys=swizzled_smem((_CONSUMERS, _KEYS_EACH, dim), query.dtype),
-            q_full=plgpu.Barrier(num_barriers=_STAGES),
-            q_empty=plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=_STAGES),
-            k_full=plgpu.Barrier(num_barriers=_CONSUMERS),
+            query=swizzled_smem((stages, TILE, dim), query.dtype),
+            keys=swizzled_smem((CONSUMERS, each, dim), query.dtype),
+            q_full=plgpu.Barrier(num_barriers=stages),
+            q_empty=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages),
+            k_full=plgpu.Barrier(num_barriers=CONSUMERS),
         ),
         grid=(blocks,),
         grid_names=("block",),
-        num_threads=_CONSUMERS + 1,
+        num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
     )(query, key, weights, key_scales, patches)
@@ -138,8 +145,8 @@ def score_patches(
 def _produce_heads(query: Ref, heads_before: jax.Array, smem: _Smem) -> None:
     @pl.loop(0, query.shape[1])
     def _(head: jax.Array) -> None:
-        stage = lax.rem(heads_before + head, _STAGES)
-        pl.when(heads_before + head >= _STAGES)(lambda: plgpu.barrier_wait(smem.q_empty.at[stage]))
+        stage = lax.rem(heads_before + head, stages := smem.query.shape[0])
+        pl.when(heads_before + head >= stages)(lambda: plgpu.barrier_wait(smem.q_empty.at[stage]))
         plgpu.copy_gmem_to_smem(query.at[:, head], smem.query.at[stage], smem.q_full.at[stage])
 
 
@@ -152,14 +159,14 @@ def _score(
     plgpu.barrier_wait(smem.k_full.at[consumer])
 
     def add_head(head: jax.Array, scores: jax.Array) -> jax.Array:
-        stage = lax.rem(heads_before + head, _STAGES)
+        stage = lax.rem(heads_before + head, smem.query.shape[0])
         weight = load_small(weights.at[head], PER_ROW)
         plgpu.barrier_wait(smem.q_full.at[stage])
         s = wgmma_sum([(smem.query.at[stage], transposed(keys))])
         plgpu.barrier_arrive(smem.q_empty.at[stage])
-        return scores + jnp.maximum(s, 0.0) * across_columns(weight, _KEYS_EACH)
+        return scores + jnp.maximum(s, 0.0) * across_columns(weight, s.shape[1])
 
-    return lax.fori_loop(0, weights.shape[0], add_head, full((TILE, _KEYS_EACH), 0, ACC_LAYOUT))
+    return lax.fori_loop(0, weights.shape[0], add_head, full((TILE, key.shape[0]), 0, ACC_LAYOUT))
 
 
 def radix_key(scores: jax.Array) -> jax.Array:

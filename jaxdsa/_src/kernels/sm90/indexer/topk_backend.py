@@ -10,12 +10,19 @@ from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.generation import beyond_limits
-from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up, unfold
+from jaxdsa._src.kernels.common.launch import (
+    fold_and_pad,
+    launches_kernels,
+    pad_to,
+    round_up,
+    unfold,
+)
+from jaxdsa._src.kernels.sm90.indexer.block_scores import score_blocks
 from jaxdsa._src.kernels.sm90.indexer.radix_select import Best, Candidates, keep_best
 from jaxdsa._src.kernels.sm90.indexer.scores import (
     KEY_ALIGNMENT,
-    PATCH_KEYS,
     Patches,
+    patch_keys,
     score_patches,
 )
 from jaxdsa._src.kernels.sm90.indexer.step import MOST_HEADS, score_splits
@@ -24,7 +31,7 @@ from jaxdsa._src.kernels.sm90.splits import split_count, split_range
 from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.selection import Ranges, Selection, first_rows, sort_rows
 
-WIDEST_INDEX_KEY = 128
+WIDEST_INDEX_KEY = 256
 # Room for scores. One tile of queries always gets what it needs.
 _MOST_BYTES = 720_000_000
 _BYTES_PER_TOKEN = 24_000
@@ -54,7 +61,7 @@ def select(
     keeps_scores: bool = False,
 ) -> Best:
     batch, tokens, heads, dim = query.shape
-    if tokens == 1 and best is None and heads <= MOST_HEADS and not keeps_scores:
+    if key.ndim == 3 and tokens == 1 and best is None and heads <= MOST_HEADS and not keeps_scores:
         return _step(query, key, weights, key_scales, slots, key_rows, topk)
     queries, dim = round_up(batch * tokens, TILE), round_up(dim, 128 // query.dtype.itemsize)
     keys = (
@@ -67,21 +74,23 @@ def select(
     def per_key(x: jax.Array, *sizes: int) -> jax.Array:
         return pad_to(fold_batch(x), keys, *sizes)
 
+    score: Any = score_patches
+    if key.ndim == 3:
+        inputs: Any = per_query(query, heads, dim), per_key(key, dim)
+        inputs += per_query(weights.astype(jnp.float32)).T, jax.tree.map(per_key, key_scales)
+    else:  # TMA reads zeros past the last block.
+        inputs = per_query(query, 1, dim)[:, 0], fold_and_pad(key, key.shape[2], dim)
+        score = score_blocks
+    side = patch_keys(inputs[1])
     (ranges,) = Selection(ranges=(slots,)).folded(key.shape[1]).ranges
     start, stop = (pad_to(bound, queries) for bound in ranges)
-    first_key, sizes = _patches_of_tiles(start, stop)
+    first_key, sizes = _patches_of_tiles(start, stop, side)
     ends = jnp.cumsum(sizes)
     # A tile can hold queries of several batch rows.
-    widest = pl.cdiv(min(batch, pl.cdiv(TILE - 1, tokens) + 1) * key.shape[1], PATCH_KEYS) + 1
-    room = min(_MOST_BYTES, _BYTES_PER_TOKEN * queries) // (4 * TILE * PATCH_KEYS)
+    widest = pl.cdiv(min(batch, pl.cdiv(TILE - 1, tokens) + 1) * key.shape[1], side) + 1
+    room = min(_MOST_BYTES, _BYTES_PER_TOKEN * queries) // (4 * TILE * side)
     capacity = max(widest, min(room, widest * len(sizes)))
 
-    inputs = (
-        per_query(query, heads, dim),
-        per_key(key, dim),
-        per_query(weights.astype(jnp.float32)).T,
-        jax.tree.map(per_key, key_scales),
-    )
     old, names = jax.tree.map(per_query, best), per_key(key_rows)
     width = topk if best is None else best.rows.shape[-1]
     rows = jax.new_ref(jnp.full((queries, width), -1, jnp.int32))
@@ -91,13 +100,13 @@ def select(
     def run_tiles_from(first_tile: jax.Array) -> jax.Array:
         done = (ends - sizes)[first_tile]
         stop_tile = jnp.sum(ends <= done + capacity, dtype=jnp.int32)
-        shift = (ends - sizes - done) * PATCH_KEYS - first_key
+        shift = (ends - sizes - done) * side - first_key
         patch = jnp.arange(capacity, dtype=jnp.int32)
         tile = jnp.searchsorted(ends, done + patch, side="right", method="scan_unrolled")
         tile = jnp.minimum(tile, len(ends) - 1).astype(jnp.int32)
-        key_of_patch = (patch * PATCH_KEYS - shift[tile]) // KEY_ALIGNMENT
+        key_of_patch = (patch * side - shift[tile]) // KEY_ALIGNMENT
         patches = Patches((ends[stop_tile - 1] - done)[None], tile, key_of_patch)
-        scored = score_patches(*inputs, patches, columns=capacity * PATCH_KEYS + SCAN_TILE)
+        scored = score(*inputs, patches, columns=capacity * side + SCAN_TILE)
         new = Candidates(scored, names, start, stop, shift)
         keep_best(new, old, jnp.stack([first_tile, stop_tile]) * TILE, ranks, rows, topk=topk)
         return stop_tile
@@ -172,9 +181,9 @@ def ascending_scores(best: Best) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _patches_of_tiles(start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _patches_of_tiles(start: jax.Array, stop: jax.Array, side: int) -> tuple[jax.Array, jax.Array]:
     """For each tile of queries, where its patches begin, and how many cover all that it sees."""
     start, stop = start.reshape(-1, TILE), stop.reshape(-1, TILE)
     last = jnp.where(start < stop, stop, 0).max(axis=1)
     first = jnp.where(start < stop, start, last[:, None]).min(axis=1) & -KEY_ALIGNMENT
-    return first, (last - first + PATCH_KEYS - 1) // PATCH_KEYS
+    return first, (last - first + side - 1) // side

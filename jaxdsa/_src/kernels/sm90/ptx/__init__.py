@@ -34,6 +34,7 @@ from jaxdsa._src.kernels.sm90.ptx.scatters import (
     atomic_add_rows,
     new_accumulator,
     read_accumulator,
+    read_scattered,
     scatter_rows,
 )
 
@@ -58,6 +59,7 @@ __all__ = [
     "new_accumulator",
     "prefix_sum",
     "read_accumulator",
+    "read_scattered",
     "scatter",
     "scatter_rows",
     "swap_pairs",

@@ -17,6 +17,7 @@ from jaxdsa._src.kernels.sm90.ptx.assembly import (
     address_of,
     assemble,
     scalars_of,
+    words_of,
 )
 
 SCAN_TILE = 2048
@@ -86,12 +87,12 @@ def prefix_sum(warp_sums: Ref, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
     return scan(warp_sums, tile)
 
 
-def scatter(target: Ref, places: jax.Array, values: jax.Array) -> None:
+def scatter(target: Ref, places: jax.Array, values: jax.Array, layout: Any = BLOCKED) -> None:
     """`target[places] = values` in GMEM, for a tile of 32-bit values. Skips place -1."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), BLOCKED, BLOCKED))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def store(_: Any, target: Any, places: Any, values: Any) -> None:
-        for place, value in zip(scalars_of(places), scalars_of(values), strict=True):
+        for place, value in zip(scalars_of(places), words_of(values), strict=True):
             assemble(
                 """.reg .b64 at; .reg .pred ok; setp.ge.s32 ok, $1, 0;
                 mad.wide.u32 at, $1, 4, $0; @ok st.global.b32 [at], $2;""",

@@ -49,6 +49,11 @@ def read_accumulator(sums: jax.Array, stored: bool) -> jax.Array:
     return sums[:, places.ravel()]
 
 
+def read_scattered(rows: jax.Array) -> jax.Array:
+    """What `scatter_rows` stored, or sums of it, in true channel order."""
+    return rows[..., np.arange(rows.shape[-1]).reshape(-1, 4, 4, 2).swapaxes(1, 2).ravel()]
+
+
 def _to_rows(
     instruction: str, target: Ref, ids: jax.Array, first_column: Any, update: jax.Array
 ) -> None:
