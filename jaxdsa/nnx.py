@@ -15,6 +15,7 @@ from jaxdsa._src.layers.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
+from jaxdsa._src.layers.indexer_config import IndexerConfig
 from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
 from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.models.lora import add_lora
@@ -32,6 +33,7 @@ __all__ = [
     "GatedDeltaNetConfig",
     "GroupedQueryAttention",
     "GroupedQueryAttentionConfig",
+    "IndexerConfig",
     "KimiDeltaAttention",
     "KimiDeltaAttentionConfig",
     "LanguageModel",

@@ -104,6 +104,7 @@ DENSE_CONFIGS = {
         **{
             x.name: getattr(CONFIG, x.name)
             for x in dataclasses.fields(MultiHeadLatentAttentionConfig)
+            if x.name != "indexer"
         }
     ),
 }

@@ -34,6 +34,21 @@ _V4 |= {"num_hash_layers": 1, "n_shared_experts": 1, "scoring_func": "sqrtsoftpl
 _V4 |= {"compress_rope_theta": 900.0, "intermediate_size": 6}
 _SHARING = {"num_hidden_layers": 4, "first_k_dense_replace": 0, "n_group": 1}
 _SHARING |= {"indexer_types": ["full", "shared"] * 2}
+_GLM_NEXT = _LATENT | _V3 | _INDEXER | {"qk_rope_head_dim": 0, "index_topk": 6, "index_kpool": 3}
+_GLM_NEXT |= {"linear_attn_config": _KDA, "layer_types": ["linear_attention", "full_attention"]}
+_GLM_NEXT |= {"hc_mult": 2, "hc_sinkhorn_iters": 3, "hc_eps": 1e-6, "swiglu_limit": 0.7}
+_GLM_NEXT |= {"mlp_layer_types": ["dense", "sparse"]}
+_HUNYUAN = _LATENT | _V3 | _INDEXER | {"indexer_types": ["full", "shared"], "swiglu_limit": 0.7}
+_HUNYUAN |= {"hc_mult": 2, "hc_magnitude": 1.5, "hc_eps": 1e-3}
+_QWEN4 = _GDN | {"hc_count": 2, "hc_lowrank": 5, "output_gate_type": "sigmoid"}
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_head_dim": 10, "partial_rotary_factor": 0.5}
+_QWEN4 |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
+_MINIMAX = {"head_dim": 8, "partial_rotary_factor": 0.5, "mlp_layer_types": ["dense", "sparse"]}
+_MINIMAX |= {"num_local_experts": 4, "num_experts_per_tok": 2, "routed_scaling_factor": 2.0}
+_MINIMAX |= {"dense_intermediate_size": 14, "shared_intermediate_size": 6, "swiglu_limit": 0.7}
+_MINIMAX |= {"swiglu_alpha": 1.702, "layer_types": ["full_attention", "indexed_attention"]}
+_MINIMAX |= {"index_n_heads": 2, "index_head_dim": 6, "index_block_size": 3}
+_MINIMAX |= {"index_topk_blocks": 4, "index_local_blocks": 2}
 
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_hidden_layers": 3},
@@ -47,6 +62,10 @@ FAMILIES = {
     "deepseek_v32": _LATENT | _V3 | _INDEXER,
     "glm_moe_dsa": _LATENT | _V3 | _INDEXER | _SHARING,
     "deepseek_v4": _V4,
+    "glm5_next_text": _GLM_NEXT,
+    "hy_v4": _HUNYUAN,
+    "qwen4_text": _QWEN4,
+    "minimax_m3_vl_text": _MINIMAX,
 }
 DOCUMENTS = [np.random.default_rng(n).integers(0, 37, n) for n in (17, 4, 23)]
 TOKENS, IDS, _ = jaxdsa.pack_documents(DOCUMENTS, 24)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxdsa.nnx import Yarn, generate, load_model, new_model, save_model
+from jaxdsa.nnx import IndexerConfig, Yarn, generate, load_model, new_model, save_model
 from tests.models.configs import (
     DOCUMENTS,
     FAMILIES,
@@ -19,25 +19,43 @@ from tests.models.configs import (
 
 pytestmark = pytest.mark.transformers
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_VISION = {"depth": 1, "num_hidden_layers": 1, "num_heads": 2, "num_attention_heads": 2}
+_VISION |= dict.fromkeys(["hidden_size", "intermediate_size", "projection_intermediate_size"], 24)
+_VISION |= {"out_hidden_size": 24, "patch_size": 2}
 
 
-def theirs_from(folder, kind="AutoModelForCausalLM"):
+def their_kind(config):
     import transformers
 
-    model, report = getattr(transformers, kind).from_pretrained(
-        folder, output_loading_info=True, **_EAGER
+    is_nested = hasattr(config, "vision_config")
+    return (
+        transformers.AutoModelForImageTextToText if is_nested else transformers.AutoModelForCausalLM
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+
+
+def theirs_from(folder, unexpected=0):
+    import transformers
+
+    kind = their_kind(transformers.AutoConfig.from_pretrained(folder))
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **_EAGER)
+    assert not report["missing_keys"] and len(report["unexpected_keys"]) == unexpected
     return model.eval()
 
 
-def saved_by_transformers(folder, family):
+def saved_by_transformers(folder, family, nested=False):
     import transformers
 
     from tests.checkpoints.tiny_models import randomised
 
     config = transformers.AutoConfig.for_model(**fields_of(family))
-    model = randomised(transformers.AutoModelForCausalLM.from_config(config, **_EAGER))
+    if nested or family == "glm5_next_text":  # It has no class for that one's text alone.
+        parts = {
+            "text_config": config.to_dict(),
+            "vision_config": _VISION,
+            "projector_hidden_size": 8,
+        }
+        config = transformers.AutoConfig.for_model(family.removesuffix("_text"), **parts)
+    model = randomised(their_kind(config).from_config(config, **_EAGER))
     model.save_pretrained(folder, max_shard_size="20KB")
     return model
 
@@ -100,19 +118,17 @@ def test_load_differentiate_step_and_save(tmp_path, family):
     assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
 
 
-def test_a_vision_tower_is_carried_over(tmp_path):
-    from tests.checkpoints import tiny_models
-
-    theirs = tiny_models.new_model("qwen3_5", vocab_size=37, num_hidden_layers=1)
-    theirs.save_pretrained(tmp_path / "old")
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen4_text", "minimax_m3_vl_text"])
+def test_a_vision_tower_is_carried_over(tmp_path, family):
+    theirs = saved_by_transformers(tmp_path / "old", family, nested=True)
     save_model(model := load_model(tmp_path / "old"), tmp_path / "new")
-    again = theirs_from(tmp_path / "new", type(theirs).__name__)
+    again = theirs_from(tmp_path / "new")
     assert_near(their_logits(again), our_logits(model), 1e-4)
     for name, tensor in theirs.state_dict().items():
         np.testing.assert_array_equal(again.state_dict()[name], tensor, name)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen4_text", "hy_v4", "minimax_m3_vl_text", "deepseek_v4"])
 def test_a_fresh_model_with_a_longer_context(tmp_path, family):
     source = write_config(tmp_path / "old", family)
     longer = {"rope_theta": 70.0, "yarn": Yarn(factor=4, original_length=8)}
@@ -121,6 +137,12 @@ def test_a_fresh_model_with_a_longer_context(tmp_path, family):
     assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
     plain = nnx.eval_shape(lambda: new_model(source, rngs=nnx.Rngs(0))).config
     assert load_model(tmp_path / "new").config == model.config != plain
+
+
+def test_a_model_with_added_indexers_opens_as_the_dense_one(tmp_path):
+    want = their_logits(saved_by_transformers(tmp_path / "old", "qwen3"))
+    save_model(load_model(tmp_path / "old", indexer=IndexerConfig(topk=4)), tmp_path / "new")
+    assert_near(their_logits(theirs_from(tmp_path / "new", unexpected=2 * 5)), want, 0)
 
 
 def test_a_published_model(tmp_path):

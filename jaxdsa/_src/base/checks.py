@@ -69,10 +69,12 @@ def check_positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def check_sizes(config: Any) -> None:
+def check_sizes(config: Any, *may_be_zero: str) -> None:
     """Every `int` and `float` field of a dataclass must be positive."""
     for field in dataclasses.fields(config):
-        if field.type in (int, float):
+        if field.name in may_be_zero:
+            check_integer(field.name, getattr(config, field.name), minimum=0)
+        elif field.type in (int, float):
             check = check_integer if field.type is int else check_positive
             check(field.name, getattr(config, field.name))
 

@@ -41,8 +41,7 @@ def load_layer(
 ) -> AnyLayer:
     """Builds one attention layer of a published model, reading only that layer's tensors.
 
-    It reads Llama, Qwen3, Qwen3-Next, Qwen3.5, Kimi Linear, DeepSeek-V3, V3.2 and V4, GLM-5, and
-    the linear attention layers of GLM-5.3. What it would not reproduce raises `ValueError`.
+    It reads the families that `load_model` does. What it would not reproduce raises `ValueError`.
 
     Args:
       folder: Holds `config.json` and safetensors, with floats or with FP8 and block scales. If

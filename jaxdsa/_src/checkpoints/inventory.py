@@ -1,5 +1,6 @@
 """Which tensors of a checkpoint hold each of a model's parameters."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,10 +34,30 @@ class Tensor(NamedTuple):
         }
 
 
+class Joined(NamedTuple):
+    """Some files hold an MLP's gate above its up, and all of a layer's experts, as one tensor."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    first_row: int  # Of a `Tensor` within it, with the experts' rows end to end.
+
+    @classmethod
+    def of(cls, tensor: Tensor, ours: Mapping[str, Any]) -> "Joined | None":
+        parameter, is_expert = tensor.stored.parameters[0], len(tensor.place) == 2
+        found = re.search(r"\.mlp\.(\w+\.)?(gate|up|down)_proj\.kernel$", parameter)
+        if found is None or (found[2] == "down" and not is_expert):
+            return None
+        joined, halves = ("down_proj", 1) if found[2] == "down" else ("gate_up_proj", 2)
+        own, joined = (r"\d+\.", joined) if is_expert else ("", f"{joined}.weight")
+        names = dict.fromkeys(re.sub(rf"{own}\w+\.weight$", joined, x) for x in tensor.stored.names)
+        *experts, columns, rows = ours[parameter].shape[1:]
+        first = (halves * sum(tensor.place[1:]) + (found[2] == "up")) * rows
+        return cls([*names], (*experts, halves * rows, columns), first)
+
+
 def all_names(family: Family, name: str) -> list[str]:
-    own = family.own_name(name)
-    names = dict.fromkeys([own, name] if name.startswith("layers.") else [name, own])
-    starts = ("", "model.") if name.startswith("lm_head") else MODEL_PREFIXES
+    names = dict.fromkeys([family.own_name(name), name, *family.more_names(name)])
+    starts = ("", "model.", "language_model.") if name.startswith("lm_head") else MODEL_PREFIXES
     return [start + x for x in names for start in starts]
 
 

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import json
+import math
 import pathlib
 import re
 import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from safetensors.numpy import save_file
 from jaxdsa._src.checkpoints import writing
 from jaxdsa._src.checkpoints.api import check_finite
 from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.inventory import Tensor, table_names, tensors_of
+from jaxdsa._src.checkpoints.inventory import Joined, Tensor, table_names, tensors_of
 from jaxdsa._src.checkpoints.model_loading import Path
 from jaxdsa._src.checkpoints.reader import Reader, arrays_of
 from jaxdsa._src.checkpoints.weights import Weight, scale_names
@@ -109,22 +110,36 @@ def _tensors(model: LanguageModel, dtype: Any) -> Iterator[tuple[str, np.ndarray
             else names[0]
         )
 
-    found = reader.weights if reader else [(x, None) for x in tensors_of(family, plain, ours)]
-    for tensor, weight in found:
-        names, kind = tensor.stored.names, dtype or ours[tensor.stored.parameters[0]].dtype
-        name = fresh_name(names)
+    found: list[Any] = [*reader.weights] if reader else []
+    start = next((x.name.partition("layers.")[0] for _, x in found if "layers." in x.name), None)
+    fresh = (x for x in tensors_of(family, plain, ours) if not source.holds(x.stored.parameters[0]))
+    unfinished: dict[str, list[tuple[int, np.ndarray]]] = {}
+
+    def name_among(names: list[str], weight: Weight | None) -> str:
+        if weight is not None and weight.name in names:
+            return weight.name
+        if start is None:
+            return fresh_name(names)
+        return next(x for x in names if x.startswith(f"{start}layers."))
+
+    for tensor, weight in found + [(x, None) for x in fresh]:
+        parameter = tensor.stored.parameters[0]
+        kind = dtype or ours[parameter].dtype
         if weight is not None:
-            # Fused experts are written one by one, as transformers does.
-            start = weight.name.partition("layers.")[0]
-            name = (
-                weight.name
-                if weight.name in names
-                else next(x for x in names if x.startswith(f"{start}layers."))
-            )
             kind = dtype or (weight.values.dtype if weight.scales is None else jnp.bfloat16)
         values = tensor.stored.join({x: _fetch(model, x, tensor) for x in tensor.stored.parameters})
         check_finite(values, tensor.stored, kind)
-        yield name, values.astype(kind).reshape(values.shape if weight is None else weight.shape)
+        values = values.astype(kind).reshape(values.shape if weight is None else weight.shape)
+        # Where transformers can join them itself, experts are written one by one, as it does.
+        stood_alone = weight is not None and weight.name in tensor.stored.names
+        if stood_alone or not family.joins(parameter) or not (joined := Joined.of(tensor, ours)):
+            yield name_among(tensor.stored.names, weight), values
+            continue
+        parts = unfinished.setdefault(name := name_among(joined.names, weight), [])
+        parts.append((joined.first_row, values))
+        if len(parts) * values.size == math.prod(joined.shape):
+            in_order = sorted(unfinished.pop(name), key=itemgetter(0))
+            yield name, np.concatenate([part for _, part in in_order]).reshape(joined.shape)
     if model.route_tables is not None:
         names = (
             [x.name for x in reader.tables()]

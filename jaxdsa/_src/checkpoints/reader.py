@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import pathlib
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.inventory import Tensor, all_names, table_names, tensors_of
+from jaxdsa._src.checkpoints.inventory import Joined, Tensor, all_names, table_names, tensors_of
 from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
 from jaxdsa._src.layers.base import names_along
 from jaxdsa._src.models.choices import RouteTables
@@ -30,6 +31,13 @@ class Source:
     folder: pathlib.Path
     has_weights: bool
     checkpoint: Checkpoint = dataclasses.field(compare=False, repr=False)
+    adds_indexers: bool = False
+
+    def holds(self, parameter: str) -> bool:
+        return self.has_weights and not self.adds(parameter)
+
+    def adds(self, parameter: str) -> bool:
+        return self.adds_indexers and ".indexer." in parameter
 
 
 def arrays_of(model: LanguageModel) -> dict[str, Any]:
@@ -44,7 +52,8 @@ class Reader:
         self.family, fields = family_and_fields(whole)
         self.block = fp8.block_size((fields | whole).get("quantization_config"))
         self._model, self._ours = model, arrays_of(model)
-        self.weights = [(x, self._find(x)) for x in tensors_of(self.family, model, self._ours)]
+        tensors = tensors_of(self.family, model, self._ours)
+        self.weights = [(x, self._find(x)) for x in tensors if source.holds(x.stored.parameters[0])]
         self._holding = {
             (name, x.place): (x, w) for x, w in self.weights for name in x.stored.parameters
         }
@@ -88,21 +97,12 @@ class Reader:
 
     def _find(self, tensor: Tensor) -> Weight:
         shape = tensor.stored.shape(tensor.shapes(self._ours))
-        fused = len(tensor.place) == 2 and self._fused(tensor, shape)
-        return fused or Weight.find(self._checkpoint, tensor.stored.names, shape, self.block)
-
-    def _fused(self, tensor: Tensor, shape: tuple[int, ...]) -> Weight | None:
-        """Some files hold a layer's experts as two tensors, with each gate above its up."""
-        kind = tensor.stored.parameters[0].split(".")[-2]
-        joined, halves = ("down_proj", 1) if kind == "down_proj" else ("gate_up_proj", 2)
-        names = [re.sub(r"\d+\.\w+\.weight$", joined, x) for x in tensor.stored.names]
-        if not any(name in self._checkpoint.shards for name in names):
-            return None
-        whole = self._ours[tensor.stored.parameters[0]].shape[1], halves * shape[0], shape[1]
-        weight = Weight.find(self._checkpoint, list(dict.fromkeys(names)), whole, None)
-        rows = weight.values._replace(shape=(whole[0] * whole[1], shape[1]))
-        first = (halves * tensor.place[1] + (kind == "up_proj")) * shape[0]
-        return weight._replace(values=rows.part(first, shape[0]))
+        joined, checkpoint = Joined.of(tensor, self._ours), self._checkpoint
+        if joined is None or not any(name in checkpoint.shards for name in joined.names):
+            return Weight.find(checkpoint, tensor.stored.names, shape, self.block)
+        weight = Weight.find(checkpoint, joined.names, joined.shape, None)
+        rows = weight.values._replace(shape=(math.prod(joined.shape[:-1]), shape[1]))
+        return weight._replace(values=rows.part(joined.first_row, shape[0]))
 
     def _copies_for_further_depths(self) -> Iterator[Tensor]:
         """Some files repeat the embedding and the head there. They are saved as the model's own."""
@@ -128,7 +128,7 @@ class Reader:
 
     def _belongs_to_a_block(self, name: str) -> bool:
         """But not to an indexer that its layer never runs."""
-        found = re.match(r"(model\.)?(language_model\.)?layers\.(\d+)\.", name)
+        found = re.match(r"(model\.)?(language_model\.(?:model\.)?)?layers\.(\d+)\.", name)
         blocks = self._model.config.all_blocks
         if found is None or int(found[3]) >= len(blocks):
             return False

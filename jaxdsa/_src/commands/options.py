@@ -86,6 +86,8 @@ def _model(group: Group) -> None:
     _real(group, "--rope-theta", "another rotary base, for a longer context")
     _real(group, "--yarn", "stretch the model's original context by this factor")
     _number(group, "--mtp-depth", 0, "further tokens to predict")
+    _number(group, "--sparse-topk", 1, "give a dense model indexers that select so many rows")
+    _number(group, "--sparse-block", 1, "in blocks of so many; default: a 16th of them, up to 128")
     add(
         "--model",
         choices=PRESETS,
@@ -100,7 +102,12 @@ def _steps(group: Group) -> None:
     length = group.add_mutually_exclusive_group()
     _number(length, "--steps", 1, "steps of the last stage; default: one epoch, or the preset's")
     _real(length, "--epochs", "the same, as passes over the data")
-    _number(group, "--warmup-steps", 0, "steps before those, in which only the indexers learn")
+    _number(
+        group,
+        "--warmup-steps",
+        0,
+        "steps before those, in which only the indexers learn; default with --sparse-topk: 200",
+    )
     _number(group, "--dense-steps", 0, "steps before both, with dense attention and no indexers")
     _number(group, "--batch-size", 1, "rows in a step, over all devices and micro-batches")
     _number(group, "--accumulate", 1, "micro-batches that a step is divided into", default=1)

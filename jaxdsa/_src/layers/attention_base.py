@@ -1,6 +1,7 @@
 """What the attention layers share: their call and their stages."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -11,11 +12,12 @@ from jax import lax
 from jaxdsa._src.base.checks import as_indices, check_choice
 from jaxdsa._src.layers.base import AttentionAux
 from jaxdsa._src.layers.cache import Cache, CachingLayer
-from jaxdsa._src.ops.attention.core import AttentionOptions, attend, attention_options
+from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
+from jaxdsa._src.ops.attention.core import attention_options
 from jaxdsa._src.ops.attention.merge import share
 from jaxdsa._src.ops.dense.core import DenseOptions
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.core import Indexer, LossOptions, Teacher, divergence, loss_options
+from jaxdsa._src.ops.loss.core import Indexer, LossOptions, loss_options
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
@@ -39,10 +41,14 @@ class Plan(NamedTuple):
     """What a call does."""
 
     stage: Stage
-    attention: AttentionOptions
+    attention: Any  # The options for a selection, if the layer can attend to one.
     dense: DenseOptions | None  # If the heads can be expanded.
     topk: TopkOptions | None
     loss: LossOptions | None
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.stage in ("sparse", "frozen")
 
     def choose_keys(
         self,
@@ -58,35 +64,16 @@ class Plan(NamedTuple):
             indices, scores = select_rows(
                 shards, *indexer, visible.ranges[0], options=self.topk, with_scores=wanted
             )
-        attended = visible if self.stage in ("warmup", "dense") else Selection(indices)
+        attended = Selection(indices) if self.is_sparse else visible
         return indices, attended, scores
 
-    def aux(
-        self,
-        shards: Shards[Any],
-        indexer: Indexer,
-        teacher: Teacher,
-        query: jax.Array,
-        indices: jax.Array | None,
-        attended: Selection,
-        *,
-        has_other_keys: bool = False,
-    ) -> AttentionAux:
-        """`query` is for the rows of `teacher.kv` as they are.
-
-        `has_other_keys`: the teacher's LSE also covers keys that the indexer does not rank.
-        """
-        loss = captured = None
-        if self.loss is not None:
-            loss = divergence(shards, indexer, teacher, attended, self.loss)
-        if self.stage == "warmup":
-            query, kv, whole = lax.stop_gradient((query, teacher.kv, teacher.lse))
-            if has_other_keys:
-                _, whole = attend(shards, query, kv, attended, options=self.attention)
-            _, part = attend(shards, query, kv, Selection(indices), options=self.attention)
-            shares = jnp.minimum(share(part, whole), 1)  # Expanded heads round differently.
-            captured = lax.pmean(shares.mean(axis=-1), shards.head_axes)
-        return AttentionAux(indices, loss, captured)
+    def captured(self, shards: Shards[Any], selected_lse: Callable[[], Any], whole: Any) -> Any:
+        """In the warm-up, the selection's share of a softmax whose LSE is `whole`."""
+        if self.stage != "warmup":
+            return None
+        shares = share(selected_lse(), lax.stop_gradient(whole))
+        # Expanded heads round differently.
+        return lax.pmean(jnp.minimum(shares, 1).mean(axis=-1), shards.head_axes)
 
 
 class AttentionLayer(CachingLayer):
@@ -122,9 +109,9 @@ class AttentionLayer(CachingLayer):
           x: [B, T, hidden].
           segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
           positions: [B, T], for the rotation alone. By default they restart with each document.
-          indices: [B, T, K]. Rows, in place of the layer's own selection. One outside the query's
-            document or after the query is ignored, and `checking_mode` reports it. The two dense
-            stages still attend to every key.
+          indices: [B, T, K]. As in `AttentionAux`, in place of the layer's own selection. A row
+            outside the query's document or after the query is ignored, and `checking_mode` reports
+            it. The two dense stages still attend to every key.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         indices = self._checked_indices(x, positions, indices)
@@ -149,6 +136,15 @@ class AttentionLayer(CachingLayer):
         return self._plan(dtype, selects=selects)._replace(loss=None)
 
     @property
+    def _stage(self) -> Stage:
+        return self.stage
+
+    @property
+    def _index_config(self) -> Any:
+        """An `IndexerConfig`, or None if the layer is dense in every stage."""
+        raise NotImplementedError
+
+    @property
     def _uses_indexer(self) -> bool:
         return self.indexer is not None and self.stage != "dense"
 
@@ -161,7 +157,7 @@ class AttentionLayer(CachingLayer):
         raise NotImplementedError
 
     def _learns(self, submodule: str) -> bool:
-        return self.stage != "warmup" or submodule == "indexer"
+        return self._stage != "warmup" or submodule == "indexer"
 
     def _on_one_rank(
         self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Plan
@@ -177,18 +173,20 @@ class AttentionLayer(CachingLayer):
         raise NotImplementedError
 
     def _plan(self, dtype: Any, *, selects: bool) -> Plan:
-        config, wanted = self.config, self.implementation
-        (dim, value_dim), scale = self._widths, config.softmax_scale
-        topk = loss = None
+        index, wanted, topk, loss = self._index_config, self.implementation, None, None
         if self._uses_indexer and selects:
-            sizes = config.index_head_dim, config.index_topk
-            topk = topk_options(dtype, *sizes, config.index_fp8, wanted)
+            topk = topk_options(dtype, index.head_dim, index.slots, index.fp8, wanted)
         if self._uses_indexer and self.stage != "frozen":
-            loss = loss_options(
-                (dtype, dtype), dim, config.index_head_dim, scale, wanted, self.repeatable
-            )
-        attention = attention_options(dtype, dim, value_dim, scale, wanted, self.repeatable)
-        return Plan(self.stage, attention, self._dense_options(dtype), topk, loss)
+            sizes = self._widths[0], index.head_dim, self.config.softmax_scale
+            loss = loss_options((dtype, dtype), *sizes, wanted, self.repeatable)
+            if index.block_size > 1 or isinstance(index, MaxIndexerConfig):
+                loss = loss.over_blocks(index.block_size)
+        attention = index and self._sparse_options(dtype)
+        return Plan(self._stage, attention, self._dense_options(dtype), topk, loss)
+
+    def _sparse_options(self, dtype: Any) -> Any:
+        scale = self.config.softmax_scale
+        return attention_options(dtype, *self._widths, scale, self.implementation, self.repeatable)
 
     def _dense_options(self, dtype: Any) -> DenseOptions | None:
         return None

@@ -24,7 +24,8 @@ class AttentionAux(NamedTuple):
     """What a layer returns beside its output. All are None without an indexer.
 
     Attributes:
-      indices: int32 [B, T, topk]: the selected rows, to share or replay.
+      indices: int32 [B, T, K]: the selected rows or blocks, to share or replay. A list for each
+        key head comes one after another.
       indexer_loss: float32 [B, T]: each token's KL, with no coefficient. None if frozen.
       captured: float32 [B, T], in the warm-up only: of the weight that a head gives to the rows
         that could be selected, the share on `indices`; the mean over heads, and 0 with no rows.
@@ -36,7 +37,10 @@ class AttentionAux(NamedTuple):
 
 
 class ZeroCenteredNorm(nnx.Module):
-    """An RMS norm that scales by one more than its parameter. The sum is not rounded."""
+    """An RMS norm that scales by one more than its parameter. The sum is not rounded.
+
+    A parameter longer than the last axis covers the last two.
+    """
 
     def __init__(self, scale: nnx.Param, epsilon: float) -> None:
         self.scale, self.epsilon = scale, epsilon
@@ -44,7 +48,9 @@ class ZeroCenteredNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(wide_type(x.dtype))
         unit = wide * lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
-        scale = lax.broadcast_to_rank(self.scale[...].astype(wide.dtype), x.ndim)
+        scale = self.scale[...].astype(wide.dtype)
+        scale = scale if len(scale) == x.shape[-1] else scale.reshape(x.shape[-2:])
+        scale = lax.broadcast_to_rank(scale, x.ndim)
         return (unit * (1 + scale)).astype(x.dtype)
 
 
@@ -134,6 +140,7 @@ class Layer(nnx.Module):
             document_offsets,
             structure=structure,
             plan=plan_for(dtype),
+            has_padding=segment_ids is not None,
         )
 
     def _flattened(self) -> tuple[Any, list[jax.Array], list[str]]:
@@ -188,10 +195,10 @@ def on_this_rank(shards: Shards, structure: Any, parameters: list[jax.Array], x:
 
 
 def _run_layer(
-    shards: Shards, *arguments: Any, structure: Any, plan: Any
+    shards: Shards, *arguments: Any, structure: Any, plan: Any, has_padding: bool
 ) -> tuple[jax.Array, AttentionAux]:
     x, segment_ids, per_token, parameters = arguments
     layer = on_this_rank(shards, structure, parameters, x)
-    x = jnp.where(segment_ids[..., None], x, 0)
+    x = jnp.where(segment_ids[..., None], x, 0) if has_padding else x
     y, aux = layer._on_one_rank(shards, x, segment_ids, per_token, plan)
     return lax.psum(y, shards.head_axes), aux

@@ -22,11 +22,12 @@ from jaxdsa._src.layers.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.compressor import CompressedIndexer, Compressor, Pooling
+from jaxdsa._src.layers.indexer_config import IndexerConfig, LatentIndexerConfig
 from jaxdsa._src.layers.projections import merged_kernel, project
 from jaxdsa._src.ops.attention.core import attend
 from jaxdsa._src.ops.attention.merge import Partial
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.loss.core import Teacher
+from jaxdsa._src.ops.loss.core import Teacher, divergence
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.exchange import Keys
 from jaxdsa._src.parallel.groups import Groups
@@ -89,6 +90,19 @@ class CompressedSparseAttention(AttentionLayer):
     def _widths(self) -> tuple[int, int]:
         return self.config.head_dim, self.config.head_dim
 
+    @property
+    def _index_config(self) -> IndexerConfig:
+        config = self.config  # Its keys are the compressed rows themselves.
+        sizes: Any = {"num_heads": config.index_n_heads, "head_dim": config.index_head_dim}
+        return LatentIndexerConfig(
+            topk=config.index_topk,
+            block_size=1,
+            rotary=None,
+            norm_eps=1,
+            fp8=config.index_fp8,
+            **sizes,
+        )
+
     def _check_indices(self, *, given: bool) -> None:
         if given and self.indexer is None:
             raise ValueError(f"A {self.config.layer_type!r} layer selects nothing: drop indices.")
@@ -121,9 +135,7 @@ class CompressedSparseAttention(AttentionLayer):
             out, lse = run(groups.shards, query, rows, attended, local=window)
             if indexer is not None:
                 teacher = Teacher(query, rows, lse, scores=scores)
-                aux = plan.aux(
-                    groups.shards, indexer, teacher, query, indices, attended, has_other_keys=True
-                )
+                aux = _aux(groups.shards, plan, indexer, teacher, indices, attended)
 
         if not self.save_one_output:
             out = rotate_last(out, -angles)
@@ -187,6 +199,20 @@ class CompressedSparseAttention(AttentionLayer):
         stop = jnp.broadcast_to(halo.places() + 1, last.shape)
         start = stop - jnp.minimum(last - first, size)
         return Keys(kv, Selection(ranges=((start, stop),), longest_ranges=(size,)))
+
+
+def _aux(
+    shards: Shards, plan: Plan, indexer: Any, teacher: Teacher, indices: Any, attended: Selection
+) -> AttentionAux:
+    def lse_of(selection: Selection) -> jax.Array:
+        """The teacher's also covers the window and the sink."""
+        query, rows = lax.stop_gradient((teacher.query, teacher.kv))
+        return attend(shards, query, rows, selection, options=plan.attention)[1]
+
+    loss = None if plan.loss is None else divergence(shards, indexer, teacher, attended, plan.loss)
+    whole = lse_of(attended) if plan.stage == "warmup" else None
+    captured = plan.captured(shards, lambda: lse_of(Selection(indices)), whole)
+    return AttentionAux(indices, loss, captured)
 
 
 @jax.checkpoint  # Else the reshaped output is kept beside the one that the attention keeps.

@@ -15,7 +15,7 @@ from jaxdsa._src.layers.cache import Appending, CachingLayer, Slot
 from jaxdsa._src.layers.convolution import ShortConvolution
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.head_norms import normalise_heads
-from jaxdsa._src.layers.projections import project
+from jaxdsa._src.layers.projections import fanned_out, project
 from jaxdsa._src.ops.delta.core import delta_backend, recur
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
@@ -38,12 +38,11 @@ class _Sizes(NamedTuple):
     taps: int
     decays: int  # In a head.
     lower_bound: float | None
+    output_activation: Literal["silu", "sigmoid"]
 
 
 class DeltaLayer(CachingLayer):
     """A subclass has the projections of the decay and of the output's gate."""
-
-    _OUTPUT_ACTIVATION: ClassVar[Literal["silu", "sigmoid"]]
 
     def __init__(
         self,
@@ -104,8 +103,8 @@ class DeltaLayer(CachingLayer):
     def _add_gates(self, parts: Parts) -> None:
         raise NotImplementedError
 
-    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        """The decay's raw input, as `DecayGate` takes it, and that of the output's gate."""
+    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+        """The decay's raw input, as `DecayGate` takes it, and from `copy` the output gate's."""
         raise NotImplementedError
 
     def _on_one_rank(
@@ -114,9 +113,9 @@ class DeltaLayer(CachingLayer):
         # The input is the narrowest array, so it changes layout and lends its halo.
         shards, there, back = in_whole_pieces(shards)
         x, segment_ids = there(x), there(segment_ids)
-        extended = Halo(shards, self._sizes.taps - 1).extend_pieces((x, segment_ids))
-        if shards.axis is None:  # The halo is only padding, and to join it on would copy x.
-            extended = x, extended[1]
+        # On one rank the halo is only padding, and to join it on would copy x.
+        lent = None if shards.axis is None else x, segment_ids
+        extended = Halo(shards, self._sizes.taps - 1).extend_pieces(lent)
         return back(self._mix(shards, x, segment_ids, extended, None, plan)[0]), AttentionAux()
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
@@ -151,8 +150,10 @@ class DeltaLayer(CachingLayer):
         sizes, held = self._sizes, jax.eval_shape(lambda x: self.k_proj(x), x).shape[-1]
         key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
         heads, (extended, extended_ids) = key_heads * sizes.heads // sizes.key_heads, with_halo
+        copies = fanned_out(x, 6 if extended is None else 3)
+        inputs = iter(copies[3:] or fanned_out(extended, 3))
         query, key, value = (
-            convolve(project(projection, extended), extended_ids, plan.elementwise).reshape(
+            convolve(project(projection, next(inputs)), extended_ids, plan.elementwise).reshape(
                 *x.shape[:2], count, -1
             )
             for projection, convolve, count in (
@@ -161,8 +162,8 @@ class DeltaLayer(CachingLayer):
                 (self.v_proj, self.v_conv1d, heads),
             )
         )
-        decay, output_gate = self._gates(x, heads)
-        beta = jax.nn.sigmoid(project(self.b_proj, x).astype(wide_type(x.dtype)))
+        decay, output_gate = self._gates(copies[0], copies[1], heads)
+        beta = jax.nn.sigmoid(project(self.b_proj, copies[2]).astype(wide_type(x.dtype)))
         out, final = recur(
             shards,
             (query, key, value, decay, beta),
@@ -173,7 +174,7 @@ class DeltaLayer(CachingLayer):
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
             returns_state=state is not None,
         )
-        gate, activation = output_gate.reshape(out.shape), self._OUTPUT_ACTIVATION
+        gate, activation = output_gate.reshape(out.shape), sizes.output_activation
         out = normalise_heads(plan.elementwise, self.o_norm, out, gate=gate, activation=activation)
         return project(self.o_proj, lax.collapse(out, 2)), final
 
@@ -200,22 +201,23 @@ class GatedDeltaNet(DeltaLayer):
     config: GatedDeltaNetConfig
     _CONFIG = GatedDeltaNetConfig
     _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"a_proj": "_ H", "z_proj": "_ H"}
-    _OUTPUT_ACTIVATION = "silu"
 
     @property
     def _sizes(self) -> _Sizes:
         config = self.config
         heads = config.linear_num_key_heads, config.linear_num_value_heads
         widths = config.linear_key_head_dim, config.linear_value_head_dim
-        return _Sizes(*heads, *widths, config.linear_conv_kernel_dim, decays=1, lower_bound=None)
+        return _Sizes(
+            *heads, *widths, config.linear_conv_kernel_dim, 1, None, config.output_gate_type
+        )
 
     def _add_gates(self, parts: Parts) -> None:
         hidden, sizes = self.config.hidden_size, self._sizes
         self.a_proj = parts.linear("a_proj", hidden, sizes.heads)
         self.z_proj = parts.linear("z_proj", hidden, sizes.heads * sizes.value_dim)
 
-    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        return project(self.a_proj, x), project(self.z_proj, x)
+    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+        return project(self.a_proj, x), project(self.z_proj, copy)
 
 
 class KimiDeltaAttention(DeltaLayer):
@@ -227,13 +229,12 @@ class KimiDeltaAttention(DeltaLayer):
     config: KimiDeltaAttentionConfig
     _CONFIG = KimiDeltaAttentionConfig
     _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"f_b_proj": "_ H", "g_b_proj": "_ H"}
-    _OUTPUT_ACTIVATION = "sigmoid"
 
     @property
     def _sizes(self) -> _Sizes:
         config, heads, dim = self.config, self.config.num_heads, self.config.head_dim
         taps = config.short_conv_kernel_size
-        return _Sizes(heads, heads, dim, dim, taps, decays=dim, lower_bound=config.gate_lower_bound)
+        return _Sizes(heads, heads, dim, dim, taps, dim, config.gate_lower_bound, "sigmoid")
 
     def _add_gates(self, parts: Parts) -> None:
         hidden, heads, dim = self.config.hidden_size, self.config.num_heads, self.config.head_dim
@@ -242,9 +243,9 @@ class KimiDeltaAttention(DeltaLayer):
         self.g_a_proj = parts.linear("g_a_proj", hidden, dim)
         self.g_b_proj = parts.linear("g_b_proj", dim, heads * dim)
 
-    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
+    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
         decay = project(self.f_b_proj, project(self.f_a_proj, x)).reshape(*x.shape[:2], heads, -1)
-        return decay, project(self.g_b_proj, project(self.g_a_proj, x))
+        return decay, project(self.g_b_proj, project(self.g_a_proj, copy))
 
 
 def _initial_gate(sizes: _Sizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:

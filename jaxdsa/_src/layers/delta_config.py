@@ -1,9 +1,9 @@
 """The sizes of the two delta rule layers, and those of the published models."""
 
 import dataclasses
-from typing import Self
+from typing import Literal, Self
 
-from jaxdsa._src.base.checks import check_sizes
+from jaxdsa._src.base.checks import check_choice, check_sizes
 from jaxdsa._src.contracts.delta import check_lower_bound
 
 
@@ -19,6 +19,7 @@ class GatedDeltaNetConfig:
       linear_value_head_dim: V.
       linear_conv_kernel_dim: The tokens that the short convolution reads, its own included.
       rms_norm_eps: Of the output's norm.
+      output_gate_type: The activation of the gate that follows that norm.
     """
 
     hidden_size: int
@@ -28,9 +29,11 @@ class GatedDeltaNetConfig:
     linear_value_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
     rms_norm_eps: float = 1e-6
+    output_gate_type: Literal["silu", "sigmoid"] = "silu"
 
     def __post_init__(self) -> None:
         check_sizes(self)
+        check_choice("output_gate_type", self.output_gate_type, ("silu", "sigmoid"))
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError(
                 f"linear_num_key_heads must divide the {self.linear_num_value_heads} value heads, "

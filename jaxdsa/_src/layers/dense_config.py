@@ -1,4 +1,4 @@
-"""The sizes of the two dense attention layers, and those of the published models."""
+"""The sizes of grouped and of latent attention, and those of the published models."""
 
 import dataclasses
 from typing import Literal, Self, get_args
@@ -10,8 +10,9 @@ from jaxdsa._src.base.checks import (
     check_positive,
     check_sizes,
 )
+from jaxdsa._src.layers.indexer_config import IndexerConfig
 from jaxdsa._src.layers.sparse_config import check_config, latent_softmax_scale
-from jaxdsa._src.sequence.rope import Llama3Scaling, Yarn
+from jaxdsa._src.sequence.rope import Llama3Scaling, Rotary, Yarn
 
 HeadNorm = Literal["plain", "zero_centered"]
 
@@ -34,6 +35,7 @@ class GroupedQueryAttentionConfig:
       rms_norm_eps: Of that norm.
       attn_output_gate: `q_proj` also gives each head a gate, whose sigmoid scales its output.
       sliding_window: As `window` in `causal_attention`.
+      indexer: With one, each token attends to a selection, as in `DeepSeekSparseAttention`.
     """
 
     hidden_size: int
@@ -48,6 +50,7 @@ class GroupedQueryAttentionConfig:
     rms_norm_eps: float = 1e-6
     attn_output_gate: bool = False
     sliding_window: int | None = None
+    indexer: IndexerConfig | None = None
 
     def __post_init__(self) -> None:
         check_sizes(self)
@@ -55,6 +58,13 @@ class GroupedQueryAttentionConfig:
         check_choice("qk_norm", self.qk_norm, (None, *get_args(HeadNorm)))
         if self.sliding_window is not None:
             check_integer("sliding_window", self.sliding_window)
+        _check_indexer(self.indexer)
+        if self.indexer and self.sliding_window:
+            raise ValueError("A layer has an indexer or a sliding_window, but not both.")
+        if self.indexer and self.indexer.lists not in (1, self.num_key_value_heads):
+            raise ValueError(
+                f"The indexer needs a head for each of {self.num_key_value_heads} key heads."
+            )
         if not isinstance(self.rope_scaling, Yarn | Llama3Scaling | None):
             raise ValueError(
                 f"rope_scaling must be a Yarn, a Llama3Scaling or None, got {self.rope_scaling!r}."
@@ -64,6 +74,18 @@ class GroupedQueryAttentionConfig:
                 "partial_rotary_factor * head_dim must be even, and from 2 to head_dim; got "
                 f"{self.partial_rotary_factor} * {self.head_dim}."
             )
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.indexer is not None
+
+    @property
+    def stretch(self) -> Yarn | Llama3Scaling | None:
+        return self.rope_scaling
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.rotary_dim, self.rope_theta, self.rope_scaling, self.rope_amplitude)
 
     @property
     def rotary_dim(self) -> int:
@@ -94,7 +116,11 @@ class MultiHeadLatentAttentionConfig:
 
     Attributes:
       q_lora_rank: If None, the query has no latent, and comes from one projection.
-      rope_theta: If None, nothing is rotated. Heads still share `qk_rope_head_dim` key channels.
+      rope_theta: If None, nothing is rotated. Heads still share `qk_rope_head_dim` key channels,
+        which may then be 0.
+      attn_output_gate: The sigmoid of one more projection scales the heads' output.
+      attention_sinks: Each head learns a sink, as in `causal_attention`.
+      indexer: As in `GroupedQueryAttentionConfig`.
     """
 
     hidden_size: int
@@ -107,6 +133,9 @@ class MultiHeadLatentAttentionConfig:
     rope_theta: float | None = 10_000.0
     yarn: Yarn | None = None
     latent_norm_eps: float = 1e-6
+    attn_output_gate: bool = False
+    attention_sinks: bool = False
+    indexer: IndexerConfig | None = None
 
     def __post_init__(self) -> None:
         check_config(self, "qk_rope_head_dim")
@@ -114,6 +143,15 @@ class MultiHeadLatentAttentionConfig:
             check_integer("q_lora_rank", self.q_lora_rank)
         if self.rope_theta is not None or self.yarn is not None:
             check_positive("rope_theta", self.rope_theta)
+        _check_indexer(self.indexer)
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.indexer is not None and not self.indexer.is_shared
+
+    @property
+    def stretch(self) -> Yarn | None:
+        return self.yarn
 
     @property
     def softmax_scale(self) -> float:
@@ -127,3 +165,8 @@ class MultiHeadLatentAttentionConfig:
     @classmethod
     def kimi_linear(cls) -> Self:
         return cls(hidden_size=2304, num_attention_heads=32, q_lora_rank=None, rope_theta=None)
+
+
+def _check_indexer(indexer: IndexerConfig | None) -> None:
+    if not isinstance(indexer, IndexerConfig | None):
+        raise ValueError(f"indexer must be a jaxdsa.nnx.IndexerConfig or None, got {indexer!r}.")

@@ -73,6 +73,8 @@ class MixtureOfExperts(nnx.Module):
         self.experts = RoutedExperts(config, parts)
         if config.shared_size:
             shared = dataclasses.replace(config.expert, intermediate_size=config.shared_size)
+            if not config.clips_shared:
+                shared = dataclasses.replace(shared, swiglu_limit=None)
             self.shared_experts = Mlp(shared, parts, cp)
         if config.has_shared_gate:
             self.shared_expert_gate = parts.linear(
@@ -185,7 +187,7 @@ def _apply(
         if is_step
         else [jnp.concatenate([gate, up], axis=-1)],  # Joining reads them all.
         down,
-        functools.partial(swiglu, limit=config.expert.swiglu_limit),
+        functools.partial(swiglu, config=config.expert),
         backend,
     )
     if axis is None:

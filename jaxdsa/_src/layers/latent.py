@@ -1,27 +1,39 @@
-"""Multi-head latent attention's projections, which the dense and the sparse layer share."""
+"""Multi-head latent attention, dense or over an indexer's selection."""
 
+import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxdsa._src.layers.base import Layer, Parts
+from jaxdsa._src.layers.attention_base import Plan, Tokens
+from jaxdsa._src.layers.base import AttentionAux, Parts
+from jaxdsa._src.layers.cache import Appending, Slot
+from jaxdsa._src.layers.indexed import IndexedLayer
 from jaxdsa._src.layers.projections import merged_kernel, project
+from jaxdsa._src.layers.selecting import Choice, index_slots
 from jaxdsa._src.ops.attention.core import AttentionOptions, attend
-from jaxdsa._src.ops.dense.core import DenseOptions, attend_to_ranges
+from jaxdsa._src.ops.dense.core import DenseOptions, attend_densely, attend_to_cache, dense_options
+from jaxdsa._src.ops.latent.core import attend_to_selection
+from jaxdsa._src.ops.latent.forms import LatentOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
+from jaxdsa._src.ops.loss.core import Teacher
+from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.blocks import listed_rows
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate_last
-from jaxdsa._src.sequence.selection import Ranges, Selection
+from jaxdsa._src.sequence.selection import Selection
 
 # To expand a cached row costs about as much as so many absorbed queries.
 WORTH_EXPANDING = 128
+# A layer that selects expands its heads up to this width. Wider ones save little.
+_WIDEST_EXPANDED = 256
 
 
 class Latents(NamedTuple):
     """For one rank's tokens and heads. A row of `kv` is a latent, then a key's shared channels."""
 
-    angles: Any  # None without rotation.
     query_latent: jax.Array
     query: jax.Array  # [B, T, H, key width]
     kv: jax.Array  # [B, T, row width]
@@ -32,35 +44,18 @@ class Latents(NamedTuple):
         """As `attend_densely` takes it."""
         return jax.tree_util.Partial(HeadMaps.expand, self.maps)
 
-    @property
-    def absorbed_query(self) -> jax.Array:
-        return self.maps.absorb(self.query)
-
     def attend_to(
         self, shards: Shards, selection: Selection, options: AttentionOptions
-    ) -> jax.Array:
-        out, _ = attend(shards, self.absorbed_query, self.kv, selection, options=options)
-        return self.maps.values_of(out)
-
-    def attend_to_all(
-        self,
-        shards: Shards,
-        visible: Ranges,
-        absorbed: AttentionOptions,
-        dense: DenseOptions | None,
-    ) -> jax.Array:
-        """Where `kv` is a cache."""
-        if dense is not None and self.query.shape[1] >= WORTH_EXPANDING:
-            key, value = self.expand(self.kv)
-            return attend_to_ranges(self.query, key, value, visible, dense)[0]
-        everything = Selection(ranges=(visible,), longest_ranges=(self.kv.shape[1],))
-        return self.attend_to(shards, everything, absorbed)
+    ) -> tuple[jax.Array, jax.Array]:
+        """The heads' values and the LSE, from absorbed queries."""
+        out, lse = attend(shards, self.maps.absorb(self.query), self.kv, selection, options=options)
+        return self.maps.values_of(out), lse
 
 
-class LatentLayer(Layer):
+class LatentLayer(IndexedLayer):
     _SPLIT_BY_HEAD: ClassVar = {
-        **dict.fromkeys(["q_proj", "q_b_proj", "kv_b_proj"], "_ H"),
-        "o_proj": "H",
+        **dict.fromkeys(["q_proj", "q_b_proj", "kv_b_proj", "gate_proj"], "_ H"),
+        **dict.fromkeys(["o_proj", "sinks"], "H"),
     }
 
     def _add_projections(self, parts: Parts) -> None:
@@ -77,6 +72,14 @@ class LatentLayer(Layer):
         self.kv_a_layernorm = parts.rms_norm(latent)
         self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value))
         self.o_proj = parts.linear("o_proj", heads * value, hidden)
+        if config.attn_output_gate:
+            self.gate_proj = parts.linear("gate_proj", hidden, heads * value)
+        if config.attention_sinks:
+            self.sinks = parts.zeros(heads)
+
+    @property
+    def _norm_epsilon(self) -> float:
+        return self.config.latent_norm_eps
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -87,6 +90,83 @@ class LatentLayer(Layer):
     def _head_widths(self) -> tuple[int, int]:
         """Of a head's own key and value."""
         return self.config.qk_nope_head_dim + self.config.qk_rope_head_dim, self.config.v_head_dim
+
+    def _dense_options(self, dtype: Any) -> DenseOptions | None:
+        if self.config.indexer is not None and max(self._head_widths) > _WIDEST_EXPANDED:
+            return None
+        (dim, value_dim), scale = self._head_widths, self.config.softmax_scale
+        return dense_options(dtype, dim, value_dim, scale, self.implementation, self.repeatable)
+
+    def _latent_options(self, plan: Plan, rows: jax.Array) -> LatentOptions:
+        # Dense attention visits whole tiles, which few queries or short lists would not fill.
+        fills_tiles = min(rows.shape[0] * rows.shape[1], rows.shape[2]) >= WORTH_EXPANDING
+        expands = fills_tiles and self.config.v_head_dim <= self.config.kv_lora_rank
+        dense = plan.dense.backend if plan.dense and expands else None
+        finds_targets = plan.loss and self.config.indexer.block_size == 1
+        loss = plan.loss.backend if plan.loss and finds_targets else None
+        return LatentOptions(plan.attention, dense, loss)
+
+    def _attend(self, shards: Shards, tokens: Tokens, plan: Plan) -> tuple[jax.Array, AttentionAux]:
+        x, ids = tokens.x, tokens.segment_ids
+        found = self._latents(shards, x, tokens.positions)
+        choice = self.config.indexer and Choice.of(self, shards, tokens, found.query_latent, plan)
+        absorbed, kv, rows = found.maps.absorb(found.query), found.kv, shards.visible_rows(ids)
+        visible = Selection(ranges=(rows,), longest_ranges=(shards.layout.length,))
+        attended = _listed(shards, choice) if plan.is_sparse else visible
+        if not plan.is_sparse and plan.dense is not None:
+            out, lse = attend_densely(
+                shards, found.query, kv, ids, expand=found.expand, options=plan.dense
+            )
+            teacher = Teacher(found.query, kv, lse, found.expand)
+        elif attended.indices is None or Exchange(shards, Keys(kv, attended)).in_parts:
+            out, lse = found.attend_to(shards, attended, plan.attention)
+            teacher = Teacher(absorbed, kv, lse)
+        else:
+            keys = Keys(kv, dataclasses.replace(visible, indices=attended.indices))
+            options = self._latent_options(plan, attended.indices)
+            out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
+            teacher = Teacher(absorbed, kv, lse, log_targets=targets)
+
+        def selected_lse() -> jax.Array:
+            return lax.stop_gradient(found).attend_to(
+                shards, _listed(shards, choice), plan.attention
+            )[1]
+
+        aux = choice.aux(shards, plan, teacher, selected_lse) if choice else AttentionAux()
+        return self._output(x, out, lse), aux
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        return {"latents": Slot.of_rows(capacity, self._widths[0])} | index_slots(self, capacity)
+
+    def _plan_to_append(self, dtype: Any, *, selects: bool) -> Plan:
+        plan = super()._plan_to_append(dtype, selects=selects)
+        return plan._replace(attention=self._sparse_options(dtype))
+
+    def _append(
+        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
+    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
+        found, aux = self._latents(shards, x, new.positions), AttentionAux()
+        found = found._replace(kv=new.written(cached["latents"], found.kv))
+        cached, rows = cached | {"latents": found.kv}, found.kv.shape[1]
+        attended = Selection(ranges=(new.visible(rows),), longest_ranges=(rows,))
+        if self.config.indexer is not None:
+            inputs = x, found.query_latent, indices
+            choice, cached = Choice.in_cache(self, shards, inputs, new, cached, plan)
+            aux = AttentionAux(choice.indices if self._uses_indexer else None)
+            attended = _listed(shards, choice) if plan.is_sparse else attended
+        if plan.is_sparse or plan.dense is None or x.shape[1] < WORTH_EXPANDING:
+            out, lse = found.attend_to(shards, attended, plan.attention)
+        else:
+            key, value = found.expand(found.kv)
+            out, lse = attend_to_cache(found.query, key, value, attended.ranges[0], plan.dense)
+        return self._output(x, out, lse), aux, cached
+
+    def _output(self, x: jax.Array, out: jax.Array, lse: jax.Array) -> jax.Array:
+        if self.config.attention_sinks:
+            out *= jax.nn.sigmoid(lse - self.sinks[...][None, None])[..., None]
+        if self.config.attn_output_gate:
+            out *= jax.nn.sigmoid(project(self.gate_proj, x)).reshape(out.shape)
+        return project(self.o_proj, lax.collapse(out, 2).astype(x.dtype))
 
     def _latents(self, shards: Shards, x: jax.Array, positions: jax.Array) -> Latents:
         config, angles = self.config, None
@@ -102,7 +182,7 @@ class LatentLayer(Layer):
         query = rotate_last(query.reshape(*x.shape[:2], *key_map.shape[1:]), angles)
         latent, shared = jnp.split(project(self.kv_a_proj_with_mqa, x), [len(value_map)], axis=-1)
         kv = jnp.concatenate([self.kv_a_layernorm(latent), rotate_last(shared, angles)], axis=-1)
-        return Latents(angles, query_latent, query, kv, HeadMaps(key_map, value_map))
+        return Latents(query_latent, query, kv, HeadMaps(key_map, value_map))
 
     def _head_maps(self, shards: Shards, dtype: Any) -> tuple[jax.Array, jax.Array]:
         config, maps = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)
@@ -113,3 +193,7 @@ class LatentLayer(Layer):
         # The shared channels pass through an identity: joining them on would copy all heads.
         passing = jnp.pad(jnp.eye(rotary, dtype=dtype), ((len(maps), 0), (plain, 0)))
         return jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None], value_map
+
+
+def _listed(shards: Shards, choice: Choice) -> Selection:
+    return Selection(listed_rows(choice.rows(shards))[:, :, 0])

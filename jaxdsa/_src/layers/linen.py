@@ -95,6 +95,7 @@ class CompressedSparseAttention(_Layer):
 class GroupedQueryAttention(_Layer):
     """`jaxdsa.nnx.GroupedQueryAttention`, with the same parameters under the same names."""
 
+    stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
     _NNX = dense_attention.GroupedQueryAttention
@@ -103,6 +104,7 @@ class GroupedQueryAttention(_Layer):
 class MultiHeadLatentAttention(_Layer):
     """`jaxdsa.nnx.MultiHeadLatentAttention`, with the same parameters under the same names."""
 
+    stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
     _NNX = dense_attention.MultiHeadLatentAttention

@@ -16,10 +16,12 @@ from jaxdsa._src.parallel.shards import Shards
 _MOST_HIDDEN_ENTRIES = 2**28  # The backward pass holds about ten arrays of this size.
 
 
-def swiglu(gate: jax.Array, up: jax.Array, limit: float | None) -> jax.Array:
+def swiglu(gate: jax.Array, up: jax.Array, config: MlpConfig) -> jax.Array:
     gate, up = (x.astype(wide_type(x.dtype)) for x in (gate, up))
-    if limit is not None:
+    if (limit := config.swiglu_limit) is not None:
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    if config.swiglu_alpha is not None:
+        return gate * jax.nn.sigmoid(config.swiglu_alpha * gate) * (up + 1)
     return jax.nn.silu(gate) * up
 
 
@@ -58,7 +60,7 @@ class Mlp(Layer):
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # Else its float32 steps are kept.
         def activate(gate: jax.Array, up: jax.Array) -> jax.Array:
-            return swiglu(gate, up, self.config.swiglu_limit).astype(x.dtype)
+            return swiglu(gate, up, self.config).astype(x.dtype)
 
         hidden = activate(project(self.gate_proj, x), project(self.up_proj, x))
         return project(self.down_proj, hidden)

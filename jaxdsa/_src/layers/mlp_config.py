@@ -1,7 +1,7 @@
 """The sizes of what follows the attention in a block: one MLP, or experts."""
 
 import dataclasses
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 from jaxdsa._src.base.checks import check_choice, check_integer, check_sizes
 
@@ -13,16 +13,21 @@ Selection = Literal["scores", "biased_scores", "token"]
 class MlpConfig:
     """`down(silu(gate(x)) * up(x))`. With a `swiglu_limit`, gate and up are clipped first.
 
+    With a `swiglu_alpha`, it is `down(gate * sigmoid(alpha * gate) * (up + 1))`.
     If it is not `gated`, it is `down(gelu(up(x)))`.
     """
 
     hidden_size: int
     intermediate_size: int
     swiglu_limit: float | None = None
+    swiglu_alpha: float | None = None
     gated: bool = True
 
     def __post_init__(self) -> None:
         check_sizes(self)
+
+    def clipped(self, *, swiglu_limit: float, swiglu_alpha: float | None = None) -> Self:
+        return dataclasses.replace(self, swiglu_limit=swiglu_limit, swiglu_alpha=swiglu_alpha)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class ExpertsConfig:
       expert: Each routed expert's sizes.
       shared_size: The shared expert's `intermediate_size`, if there is one.
       has_shared_gate: The shared expert is scaled by the sigmoid of one more projection.
+      clips_shared: The shared expert has the routed ones' `swiglu_limit`.
       scoring_func: From the router's logits to the experts' scores.
       selects_by: The top scores; the same with a bias, which changes no weight; or a table of
         the token's id.
@@ -47,6 +53,7 @@ class ExpertsConfig:
     num_experts_per_tok: int
     shared_size: int | None = None
     has_shared_gate: bool = False
+    clips_shared: bool = True
     scoring_func: Scoring = "softmax"
     selects_by: Selection = "scores"
     n_group: int = 1
@@ -70,3 +77,6 @@ class ExpertsConfig:
                 f"topk_group = {self.topk_group} of n_group = {self.n_group} equal groups of "
                 f"{self.num_experts} experts."
             )
+
+    def clipped(self, *, swiglu_limit: float) -> Self:
+        return dataclasses.replace(self, expert=self.expert.clipped(swiglu_limit=swiglu_limit))

@@ -1,5 +1,6 @@
 """A layer's projections, which users may replace by adapters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,20 @@ _SPLITS = {
 def project(module: Any, x: jax.Array) -> jax.Array:
     """An adapter with float32 parameters would otherwise widen all that follows it."""
     return module(x).astype(x.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def fanned_out(x: jax.Array, count: int) -> list[jax.Array]:
+    """`x` for several projections. Their gradients are summed in the order in which XLA can fold
+    every sum into a product.
+    """
+    return [x] * count
+
+
+fanned_out.defvjp(
+    lambda x, count: ([x] * count, None),
+    lambda count, _, terms: (functools.reduce(lambda total, term: term + total, terms),),
+)
 
 
 def beside_a_copy(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -1,10 +1,11 @@
 """The sizes of a DeepSeek Sparse Attention layer, and those of the published models."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jaxdsa._src.base.checks import check_integer, check_sizes
-from jaxdsa._src.sequence.rope import Yarn
+from jaxdsa._src.layers.indexer_config import LatentIndexerConfig
+from jaxdsa._src.sequence.rope import Rotary, Yarn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,12 +49,29 @@ class DeepSeekSparseAttentionConfig:
     has_indexer: bool = True
     latent_norm_eps: float = 1e-6
 
+    attn_output_gate: ClassVar = False
+    attention_sinks: ClassVar = False
+
     def __post_init__(self) -> None:
         check_config(self, "index_head_dim")
 
     @property
     def softmax_scale(self) -> float:
         return latent_softmax_scale(self)
+
+    @property
+    def indexer(self) -> LatentIndexerConfig:
+        interleaved = self.index_rope_interleaved
+        return LatentIndexerConfig(
+            topk=self.index_topk,
+            block_size=1,
+            num_heads=self.index_n_heads,
+            head_dim=self.index_head_dim,
+            rotary=Rotary(self.qk_rope_head_dim, self.rope_theta, self.yarn, 1.0, interleaved),
+            norm_eps=1e-6,
+            fp8=self.index_fp8,
+            is_shared=not self.has_indexer,
+        )
 
     @classmethod
     def deepseek_v32(cls) -> Self:
@@ -95,7 +113,7 @@ def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:
 
 def check_config(config: Any, *rotated_widths: str) -> None:
     """Checks the sizes, and that the rotary channels fit in the fields named."""
-    check_sizes(config)
+    check_sizes(config, *["qk_rope_head_dim"] * (config.rope_theta is None))
     if not isinstance(config.yarn, Yarn | None):
         raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {config.yarn!r}.")
     for name in rotated_widths:

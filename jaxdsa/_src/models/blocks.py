@@ -14,8 +14,6 @@ from jaxdsa._src.layers.experts import MixtureOfExperts, RouterAux
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.layers.mlp import Mlp
 from jaxdsa._src.layers.mlp_config import ExpertsConfig
-from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
-from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.config import BlockConfig, ModelConfig, Run
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.remat import keep_choices, remat_policy
@@ -42,7 +40,14 @@ class Choices(NamedTuple):
         return {} if self.indices is None else {"indices": self.indices}
 
 
+class NoNorm(nnx.Module):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
 def new_norm(model: ModelConfig, parts: Parts) -> Any:
+    if model.norm is None:
+        return NoNorm()
     return (parts.rms_norm if model.norm == "plain" else parts.zero_centered_norm)(
         model.hidden_size
     )
@@ -71,20 +76,12 @@ class Block(nnx.Module):
             if isinstance(config.mlp, ExpertsConfig)
             else Mlp(config.mlp, parts, cp)
         )
-        self.attn_hc, self.ffn_hc = (
-            model.streams and HyperConnection(model.streams, parts.param_dtype, parts.rngs)
-            for _ in range(2)
-        )
+        self.attn_hc, self.ffn_hc = (model.streams and model.streams.new(parts) for _ in range(2))
 
     @property
     def borrows_indices(self) -> bool:
         """From the nearest earlier block that selects."""
-        layer = self.self_attn
-        is_sparse = isinstance(layer, DeepSeekSparseAttention) and layer.stage in (
-            "sparse",
-            "frozen",
-        )
-        return is_sparse and not self.config.selects
+        return getattr(self.self_attn, "borrows_indices", False)
 
     def __call__(
         self, x: jax.Array, packing: Packing, given: Choices

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxdsa._src.base.checks import check_sizes
 from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.dense_config import HeadNorm
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
-from jaxdsa._src.layers.streams import StreamsConfig
+from jaxdsa._src.layers.streams import GatedStreamsConfig, StreamsConfig
 
 _LONGEST_PERIOD = 8
 
@@ -25,8 +25,16 @@ class BlockConfig(NamedTuple):
     @property
     def tokens_per_key(self) -> int:
         """Of the keys that it selects."""
-        layer = self.attention
-        return ratio_of(layer) if isinstance(layer, CompressedSparseAttentionConfig) else 1
+        layer: Any = self.attention
+        is_v4 = isinstance(layer, CompressedSparseAttentionConfig)
+        return ratio_of(layer) if is_v4 else layer.indexer.block_size
+
+    @property
+    def selected_keys(self) -> int:
+        """In one list."""
+        layer: Any = self.attention
+        is_v4 = isinstance(layer, CompressedSparseAttentionConfig)
+        return layer.index_topk if is_v4 else layer.indexer.slots
 
     @property
     def routes_by_token(self) -> bool:
@@ -58,9 +66,9 @@ class ModelConfig:
     blocks: tuple[BlockConfig, ...]
     further: tuple[BlockConfig, ...] = ()  # Those that predict further tokens.
     rms_norm_eps: float
-    norm: HeadNorm = "plain"
+    norm: HeadNorm | None = "plain"
     tie_word_embeddings: bool = False
-    streams: StreamsConfig | None = None
+    streams: StreamsConfig | GatedStreamsConfig | None = None
     head_bias: bool = False
     further_share_norm: bool = False  # They then read the state before that last norm.
 

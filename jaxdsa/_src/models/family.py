@@ -8,9 +8,10 @@ from jaxdsa._src.base.checks import check_choice, check_integer
 from jaxdsa._src.layers.dense_config import HeadNorm
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
-from jaxdsa._src.layers.streams import StreamsConfig
+from jaxdsa._src.layers.streams import GatedStreamsConfig, StreamsConfig
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.fields import Fields, refuse, with_rope
+from jaxdsa._src.models.retrofit import with_added_indexer
 from jaxdsa._src.models.tensors import Stored, one_for_each
 
 
@@ -21,9 +22,13 @@ class Family:
 
     Attributes:
       attention: The config of one layer's attention.
-      mlp: That of what follows it. None if only single layers are read.
+      mlp: That of what follows it.
+      norm: Of a block's inputs and of the last state. None if the streams have their own.
+      activations: What `hidden_act` may say.
       attention_tensors: How an attention's parameters are stored.
       own_name: The family's name for any other tensor, from the one that most families give it.
+      more_names: Further names that its files may use for such a tensor.
+      joins: Whether transformers reads this MLP's parameter only as part of a joined tensor.
       mtp_depth: How many blocks predict further tokens.
       mtp_name: The name of such a block's tensor, from its depth and its name in the layer.
         None if they are simply the next layers.
@@ -31,11 +36,14 @@ class Family:
     """
 
     attention: Callable[[Fields, int], Config]
-    mlp: Callable[[Fields, int], MlpConfig | ExpertsConfig] | None
-    norm: HeadNorm = "plain"
-    streams: Callable[[Fields], StreamsConfig | None] = lambda _: None
+    mlp: Callable[[Fields, int], MlpConfig | ExpertsConfig]
+    norm: HeadNorm | None = "plain"
+    activations: tuple[str, ...] = "silu", "swish"
+    streams: Callable[[Fields], StreamsConfig | GatedStreamsConfig | None] = lambda _: None
     attention_tensors: Callable[[Any, Iterable[str]], list[Stored]] = one_for_each
     own_name: Callable[[str], str] = lambda name: name
+    more_names: Callable[[str], list[str]] = lambda _: []
+    joins: Callable[[str], bool] = lambda _: False
     mtp_depth: Callable[[Fields], int] = lambda fields: fields.get("num_nextn_predict_layers") or 0
     mtp_name: Callable[[int, str], str] | None = None
     with_rope: Callable[[Fields, Fields], Fields] = with_rope
@@ -44,20 +52,18 @@ class Family:
         count = fields.get("num_hidden_layers", layer + 1) + self.mtp_depth(fields)
         if layer >= count:
             raise ValueError(f"The model has {count} layers, so no layer {layer}.")
-        return self.attention(fields, layer)
+        return with_added_indexer(self.attention(fields, layer), fields)
 
     def model_config(self, fields: Fields, mtp: bool) -> ModelConfig:
-        if self.mlp is None:
-            raise ValueError(
-                f"Of a {fields['model_type']} model, only load_layer reads some layers."
-            )
         refuse(fields, "mlp_bias")
-        check_choice("hidden_act", fields.get("hidden_act", "silu"), ["silu", "swish"])
+        check_choice("hidden_act", fields.get("hidden_act", "silu"), self.activations)
         count = check_integer("num_hidden_layers", fields["num_hidden_layers"])
         if mtp and not self.mtp_depth(fields):
             raise ValueError("mtp=True, but the model has no block that predicts further tokens.")
         layers = range(count + mtp * self.mtp_depth(fields))
-        blocks = tuple(BlockConfig(self.attention(fields, n), self.mlp(fields, n)) for n in layers)
+        blocks = tuple(
+            BlockConfig(self.layer_config(fields, n), self.mlp(fields, n)) for n in layers
+        )
         return ModelConfig(
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],

@@ -15,7 +15,6 @@ from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.cache import Cache
 from jaxdsa._src.layers.projections import merged_kernel
-from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
 from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables, replayed
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
@@ -96,9 +95,7 @@ class LanguageModel(nnx.Module):
             rngs=rngs,
         )
         self.stacks = nnx.List(Stack(run, new_block, rngs.params()) for run in config.runs)
-        self.hc_head: Any = config.streams and HyperConnection(
-            config.streams, options.param_dtype, rngs, only_reads=True
-        )
+        self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
         self.norm = new_norm(config, parts)
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
         self.lm_head = None if tied else parts.linear("lm_head", *sizes)
@@ -252,8 +249,8 @@ class LanguageModel(nnx.Module):
         if config.streams is not None:
             x = jnp.stack([x] * config.streams.hc_mult, axis=2)
         if any(block.borrows_indices for stack in self.stacks for block in stack.blocks):
-            first: Any = config.blocks[0].attention
-            size = first.index_topk if given.indices is None else given.indices.shape[-1]
+            first = next(block for block in config.blocks if block.selects)
+            size = first.selected_keys if given.indices is None else given.indices.shape[-1]
             latest = jnp.broadcast_to(jnp.full_like(counted, -1)[..., None], (*tokens.shape, size))
         stacks, own = list(self.stacks), len(self.stacks) - config.mtp_depth
         for stack in stacks[:own]:

@@ -8,7 +8,6 @@ from flax import nnx
 
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.projections import project
-from jaxdsa._src.layers.streams import HyperConnection
 from jaxdsa._src.models.blocks import new_norm
 from jaxdsa._src.models.config import ModelConfig
 
@@ -20,9 +19,7 @@ class FurtherDepth(nnx.Module):
         width = config.hidden_size
         self.enorm, self.hnorm = (new_norm(config, parts) for _ in range(2))
         self.norm = None if config.further_share_norm else new_norm(config, parts)
-        self.hc_head: Any = config.streams and HyperConnection(
-            config.streams, parts.param_dtype, parts.rngs, only_reads=True
-        )
+        self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
         if config.streams is None:
             self.eh_proj = parts.linear("eh_proj", 2 * width, width)
         else:

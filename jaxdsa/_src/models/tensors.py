@@ -1,11 +1,12 @@
 """What checkpoints call a layer's parameters, and how they join several into one tensor."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MODEL_PREFIXES = "model.", "model.language_model.", "language_model.", ""
+MODEL_PREFIXES = "model.", "model.language_model.", "language_model.", "language_model.model.", ""
 
 
 class Stored(NamedTuple):
@@ -50,6 +51,22 @@ def prefixes(layer: int, mtp_number: int | None) -> list[str]:
 
 def one_for_each(config: Any, parameters: Iterable[str]) -> list[Stored]:
     return [Stored([stored_name(name)], [name]) for name in parameters]
+
+
+def renamed(
+    parameters: Iterable[str], changes: dict[str, str], or_same: bool = False
+) -> list[Stored]:
+    """As `one_for_each`, with those `changes` to the names. Files may lack them if `or_same`."""
+    names = ((stored_name(name), name) for name in parameters)
+    return [
+        Stored([*dict.fromkeys([x] * or_same + [replacing(changes)(x)])], [name])
+        for x, name in names
+    ]
+
+
+def replacing(changes: dict[str, str]) -> Callable[[str], str]:
+    """In their order."""
+    return lambda name: functools.reduce(lambda x, pair: x.replace(*pair), changes.items(), name)
 
 
 def stored_name(parameter: str) -> str:

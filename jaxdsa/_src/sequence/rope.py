@@ -96,6 +96,25 @@ def rope_frequencies(
     return (frequencies * (1 - slowed + slowed / stretch.factor)).astype(np.float32)
 
 
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """How `width` channels, a vector's first or its last, turn with its position."""
+
+    width: int
+    theta: float
+    stretch: Yarn | Llama3Scaling | None = None
+    amplitude: float = 1.0
+    interleaved: bool = False
+    on_last: bool = False
+
+    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = rope_angles(positions, rope_frequencies(self.width, self.theta, self.stretch))
+        parts = jnp.split(x, [x.shape[-1] - self.width if self.on_last else self.width], axis=-1)
+        turned = rotate(parts[self.on_last], angles, interleaved=self.interleaved)
+        parts[self.on_last] = turned * self.amplitude
+        return jnp.concatenate(parts, axis=-1)
+
+
 def rope_angles(positions: jax.Array, frequencies: np.ndarray | jax.Array) -> jax.Array:
     """[B, T, pairs], as a float32 product: published weights were trained with its rounding."""
     return positions.astype(jnp.float32)[..., None] * frequencies[None, None]

@@ -13,6 +13,7 @@ from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.model_loading import read_config
 from jaxdsa._src.checkpoints.reader import Reader, Source, arrays_of
 from jaxdsa._src.layers.attention_base import Stage, indexer_parameters
+from jaxdsa._src.layers.indexer_config import IndexerConfig
 from jaxdsa._src.layers.mlp_config import MlpConfig
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.families import family_and_fields
@@ -52,13 +53,18 @@ class Blueprint:
         }
         self._plain = nnx.eval_shape(lambda: LanguageModel(config, options, rngs=nnx.Rngs(0)))
         self._indexers = _names(model, indexer_parameters)
-        frozen = arrays_of(self._plain) if settings.lora else {}
+        frozen = self._published if settings.lora else set()
         self._may_learn = {x for x in _names(model, nnx.Param) if _in_source(x) not in frozen}
 
     @property
     def fields(self) -> Fields:
         """Of the source's `config.json`."""
         return family_and_fields(json.loads(self._source.config_json))[1] if self._source else {}
+
+    @property
+    def _published(self) -> set[str]:
+        """Under adapters, an added indexer learns whole."""
+        return {x for x in arrays_of(self._plain) if not (self._source and self._source.adds(x))}
 
     @property
     def selects(self) -> bool:
@@ -92,7 +98,7 @@ class Blueprint:
 
     def first_arrays(self, names: Collection[str]) -> Arrays:
         """From the source where it has them, and else from the seed."""
-        stored = arrays_of(self._plain) if self._reader else {}
+        stored = self._published if self._reader else set()
         fresh = {
             name: self.shapes[name].sharding for name in names if _in_source(name) not in stored
         }
@@ -120,7 +126,8 @@ class Blueprint:
             model.embed_tokens.embedding[...] *= 50
             model.lm_head.kernel[...] *= 0
         if settings.lora:
-            indexers = r"|self_attn\.indexer\.[\w.]+" * (settings.warmup_steps > 0)
+            adds = self._source is not None and self._source.adds_indexers
+            indexers = r"|self_attn\.indexer\.[\w.]+" * (settings.warmup_steps > 0 and not adds)
             rngs = nnx.Rngs(settings.seed + 1)
             add_lora(model, settings.lora, rngs=rngs, targets=USUAL_TARGETS + indexers)
         return model
@@ -169,7 +176,7 @@ def _source_config(settings: Settings, checkpoint: Checkpoint) -> tuple[Source, 
             )
         mscale = rope.get("mscale_all_dim") or 0.0
         yarn = Yarn(factor=settings.yarn, original_length=length, mscale_all_dim=mscale)
-    source, config = read(
-        settings.rope_theta, yarn, bool(settings.mtp_depth and family.mtp_depth(fields))
-    )
+    mtp, topk = bool(settings.mtp_depth and family.mtp_depth(fields)), settings.sparse_topk
+    indexer = IndexerConfig(topk=topk, block_size=settings.sparse_block) if topk else None
+    source, config = read(settings.rope_theta, yarn, mtp, indexer)
     return source, dataclasses.replace(config, further=config.further[: settings.mtp_depth])

@@ -10,6 +10,7 @@ from jaxdsa._src.layers.attention_base import Stage
 from jaxdsa._src.layers.compressed_config import WINDOW, CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.models.config import BlockConfig
 from jaxdsa._src.training.blueprint import Blueprint
 
 # NVIDIA's figures for dense bfloat16, in TFLOP/s. The first name that a device's kind holds counts.
@@ -19,6 +20,20 @@ _FACTORS = "kernel", "lora_a", "lora_b"
 
 def peak_flops(kind: str) -> float | None:
     return next((1e12 * peak for name, peak in _PEAKS.items() if name in kind), None)
+
+
+def break_even(block: BlockConfig) -> int:
+    """About the length from which a layer with an added indexer beats the dense one on an H100.
+
+    Dense attention costs a head half the length. The costs of a selected row are fitted to the
+    lengths that `benchmarks/sparse_layers.py` finds, in the same unit.
+    """
+    layer: Any = block.attention
+    if not isinstance(block.attention, GroupedQueryAttentionConfig):
+        return 12 * layer.indexer.topk
+    group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
+    cost = (5 * max(group, 8) * 128 / size) if size >= 32 and layer.head_dim <= 128 else 250
+    return int(round(2 * layer.indexer.topk * cost / group, -2))
 
 
 def step_flops(
@@ -53,14 +68,15 @@ def _mixing(layer: Any, stage: Stage, seen: jax.Array) -> Any:
         )
     if isinstance(layer, KimiDeltaAttentionConfig):
         return 3.0 * layer.num_heads * layer.head_dim**2
-    selects = stage in ("sparse", "frozen") and hasattr(layer, "index_topk")
+    selects, indexer = stage in ("sparse", "frozen"), getattr(layer, "indexer", None)
+    topk = indexer.topk if selects and indexer else math.inf
     if isinstance(layer, GroupedQueryAttentionConfig):
-        keys, width = jnp.minimum(seen, layer.sliding_window or math.inf), 2 * layer.head_dim
+        keys, width = jnp.minimum(seen, layer.sliding_window or topk), 2 * layer.head_dim
     elif isinstance(layer, CompressedSparseAttentionConfig):
         rows = 0 if layer.layer_type == WINDOW else seen // ratio_of(layer)
         rows = jnp.minimum(rows, layer.index_topk if selects and layer.has_indexer else math.inf)
         keys, width = jnp.minimum(seen, layer.sliding_window) + rows, 2 * layer.head_dim
     else:
-        keys = jnp.minimum(seen, layer.index_topk if selects else math.inf)
+        keys = jnp.minimum(seen, topk)
         width = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
     return keys * layer.num_attention_heads * width

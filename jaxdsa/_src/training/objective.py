@@ -46,10 +46,10 @@ def objective(model: LanguageModel, part: Batch, whole: Batch) -> tuple[jax.Arra
         return value + of_indexers, means
     # Only tokens that must leave keys out say anything about the selection.
     block: Any = next(block for block in model.config.all_blocks if block.selects)
-    layer, ratio = block.attention, block.tokens_per_key
+    topk, ratio = block.selected_keys, block.tokens_per_key
     seen = (token_coordinates(cp=model.options.cp, **packing).position + 1) // ratio
-    means["captured"] = Mean.of(aux.captured.mean(axis=0), seen > layer.index_topk)
-    means["random"] = Mean.of(layer.index_topk / seen, seen > layer.index_topk)
+    means["captured"] = Mean.of(aux.captured.mean(axis=0), seen > topk)
+    means["random"] = Mean.of(topk / seen, seen > topk)
     return of_indexers, means
 
 

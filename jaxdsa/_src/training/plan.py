@@ -20,6 +20,7 @@ from jaxdsa._src.training.blueprint import Blueprint, model_config
 from jaxdsa._src.training.data.choice import Rows, byte_rows, token_rows
 from jaxdsa._src.training.data.packed import RowShape
 from jaxdsa._src.training.devices import context_parallel, typed, weight_axes
+from jaxdsa._src.training.flops import break_even
 from jaxdsa._src.training.loop import StageTrainer
 from jaxdsa._src.training.optimizer import state_shapes
 from jaxdsa._src.training.origin import check_installed, open_source
@@ -108,12 +109,23 @@ class Plan:
                     "tokens. --yarn or --rope-theta stretches it.",
                     sys.stderr,
                 )
+            if settings.sparse_topk:
+                self._warn_if_dense_is_faster(min(rows.length, rows.summary["longest"]))
         if self.saved and self.saved.text_digest != rows.digest:
             raise ValueError(
                 f"{options.out} holds a run on other text. Give the same files in the same order, "
                 "or choose another --out."
             )
         return rows
+
+    def _warn_if_dense_is_faster(self, longest: int) -> None:
+        needed = min(break_even(x) for x in self.blueprint.config.blocks if x.selects)
+        if longest < needed:
+            say(
+                "jaxdsa: warning: on an H100, this selection beats dense attention only from about "
+                f"{needed:,} tokens on, and these documents reach {longest:,}.",
+                sys.stderr,
+            )
 
     def _announce(self) -> None:
         options, settings, saved, blueprint = (

@@ -168,3 +168,6 @@ class _Run:
             say(f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})")
         else:
             say(f"captured share {when}: 1 (no held-out piece is longer than the selection)")
+        if self.plan.settings.sparse_topk:
+            sparse = self._evaluate("frozen")["loss"]
+            say(f"held-out loss {when}: {sparse:.4f} sparse, {means['loss']:.4f} dense")

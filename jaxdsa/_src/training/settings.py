@@ -6,12 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.layers.indexer_config import IndexerConfig
 from jaxdsa._src.ops.implementation import kernels_run_here
 from jaxdsa._src.parallel.layouts import length_multiple
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.presets import PRESETS
 
-_ONLY_WITH_SOURCE = "revision", "random_weights", "lora", "rope_theta", "yarn"
+_ONLY_WITH_SOURCE = "revision", "random_weights", "lora", "rope_theta", "yarn", "sparse_topk"
+_RETROFIT_WARMUP = 200
 _STEPS_IN_EPOCH, _TOKENS_IN_STEP = 100, 32_768  # What a default batch aims at.
 
 
@@ -29,6 +31,8 @@ class Settings:
     rope_theta: float | None = None
     yarn: float | None = None
     mtp_depth: int = 0
+    sparse_topk: int = 0
+    sparse_block: int = 0
     seed: int = 0
     dense_steps: int = 0
     warmup_steps: int = 0
@@ -79,6 +83,8 @@ def settings_for(
         if getattr(settings, name):
             fault = "needs" if settings.source is None else "does not go with"
             raise ValueError(f"{_option(name)} {fault} --from.")
+    if settings.sparse_block and not settings.sparse_topk:
+        raise ValueError("--sparse-block needs --sparse-topk.")
 
     layout = f"the {options.layout} layout with --cp {options.cp}"
     sharers = f"{replicas} groups of devices" + f" with --accumulate {options.accumulate}" * (
@@ -136,10 +142,13 @@ def _for_preset(chosen: dict[str, Any], multiple: int, unit: int) -> dict[str, A
 
 
 def _for_source(chosen: dict[str, Any], dtype: str) -> dict[str, Any]:
-    adapts = chosen.get("lora")
+    adapts, topk = chosen.get("lora"), chosen.get("sparse_topk")
     return {
         "learning_rate": 2e-4 if adapts or chosen.get("random_weights") else 2e-5,
         "indexer_learning_rate": 1e-3,
+        "warmup_steps": _RETROFIT_WARMUP if topk else 0,
+        # Saved as a number, so that the run keeps it whatever the default becomes.
+        "sparse_block": IndexerConfig(topk=topk).block_size if topk else 0,
         # Frozen weights are rounded to that type for each product anyway.
         "param_dtype": "bfloat16" if adapts and dtype == "bfloat16" else "float32",
     }

@@ -5,10 +5,14 @@ from jaxdsa._src.models.families import (
     deepseek_v3,
     deepseek_v4,
     deepseek_v32,
+    glm5_next,
+    hy_v4,
     kimi_linear,
     llama,
+    minimax_m3,
     qwen3,
     qwen3_next,
+    qwen4,
 )
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import Fields
@@ -21,6 +25,10 @@ _FAMILIES = {
     **deepseek_v3.FAMILIES,
     **deepseek_v32.FAMILIES,
     **deepseek_v4.FAMILIES,
+    **glm5_next.FAMILIES,
+    **hy_v4.FAMILIES,
+    **qwen4.FAMILIES,
+    **minimax_m3.FAMILIES,
 }
 
 

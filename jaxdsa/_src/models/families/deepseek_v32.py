@@ -1,6 +1,7 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with sparse attention."""
 
 import functools
+from typing import Any
 
 from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.layers.kinds import Config
@@ -23,11 +24,16 @@ def _attention(fields: Fields, layer: int, *, pairs_neighbours: bool) -> Config:
         **sizes_of(DeepSeekSparseAttentionConfig, fields),
         **deepseek_v3.rotation(fields),
         index_rope_interleaved=fields.get("indexer_rope_interleave", pairs_neighbours),
-        has_indexer=_has_indexer(fields, layer),
+        has_indexer=has_indexer(fields, layer),
     )
 
 
-def _has_indexer(fields: Fields, layer: int) -> bool:
+def indexer_sizes(fields: Fields) -> dict[str, Any]:
+    names = {"topk": "index_topk", "num_heads": "index_n_heads", "head_dim": "index_head_dim"}
+    return {ours: fields[theirs] for ours, theirs in names.items()}
+
+
+def has_indexer(fields: Fields, layer: int) -> bool:
     pattern = fields.get("indexer_types") or fields.get("index_topk_pattern") or ()
     if mtp_number(fields, layer) is not None and layer >= len(pattern):
         return True

@@ -1,6 +1,5 @@
 """DeepSeek-V4: compressed attention, hyper-connections, and first layers that route by token."""
 
-import dataclasses
 from collections.abc import Iterable
 
 from jaxdsa._src.base.checks import check_choice
@@ -26,7 +25,7 @@ from jaxdsa._src.models.fields import (
     with_rope,
     yarn_of,
 )
-from jaxdsa._src.models.tensors import Stored, one_for_each
+from jaxdsa._src.models.tensors import Stored, one_for_each, replacing
 
 _IN_TRANSFORMERS = {
     "indexer.compressor.": "compressor.indexer.",
@@ -103,7 +102,7 @@ def _experts(fields: Fields, layer: int) -> ExpertsConfig:
         check_choice(name, fields.get(name, only), [only])
     expert = mlp_of(fields, "moe_intermediate_size")
     return ExpertsConfig(
-        expert=dataclasses.replace(expert, swiglu_limit=fields["swiglu_limit"]),
+        expert=expert.clipped(swiglu_limit=fields["swiglu_limit"]),
         num_experts=fields["n_routed_experts"],
         num_experts_per_tok=fields["num_experts_per_tok"],
         shared_size=expert.intermediate_size,
@@ -113,8 +112,9 @@ def _experts(fields: Fields, layer: int) -> ExpertsConfig:
     )
 
 
-def _streams(fields: Fields) -> StreamsConfig:
-    return StreamsConfig(**{x.name: fields[x.name] for x in dataclasses.fields(StreamsConfig)})
+def streams(fields: Fields) -> StreamsConfig:
+    names = "hidden_size", "hc_mult", "hc_sinkhorn_iters", "hc_eps", "rms_norm_eps"
+    return StreamsConfig(**{name: fields[name] for name in names})
 
 
 def _with_rope(fields: Fields, changes: Fields) -> Fields:
@@ -143,19 +143,15 @@ def _attention_names(name: str) -> list[str]:
     return list(dict.fromkeys([name, published, published.replace("kv_norm", "norm")]))
 
 
-def _own_name(name: str) -> str:
-    for ours, theirs in _PUBLISHED_ELSEWHERE.items():
-        name = name.replace(ours, theirs)
-    return name
-
-
+_published = replacing(_PUBLISHED_ELSEWHERE)
 FAMILIES = {
     "deepseek_v4": Family(
         attention=_attention,
         mlp=_experts,
-        streams=_streams,
+        streams=streams,
         attention_tensors=_tensors,
-        own_name=_own_name,
+        own_name=lambda name: _published(name) if name.startswith("layers.") else name,
+        more_names=lambda name: [_published(name)],
         mtp_name=lambda depth, name: f"mtp.{depth}.{name.removeprefix('shared_head.')}",
         with_rope=_with_rope,
     )

@@ -1,4 +1,4 @@
-"""Kimi Linear, and the linear layers of GLM-5.3, which are the same with a bounded gate."""
+"""Kimi Linear: KDA, and latent attention without rotation in every fourth layer."""
 
 from jaxdsa._src.base.checks import check_choice
 from jaxdsa._src.layers.delta_config import KimiDeltaAttentionConfig
@@ -27,7 +27,7 @@ _FIELDS = {
 _PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def _delta(fields: Fields, bound: float | None) -> Config:
+def delta(fields: Fields, bound: float | None) -> Config:
     """Published files nest these fields; transformers saves them flat."""
     nested = fields.get("linear_attn_config") or {}
     check_delta_switches(fields | nested)
@@ -46,19 +46,9 @@ def _attention(fields: Fields, layer: int) -> Config:
     nested = fields.get("linear_attn_config") or {}
     is_listed = "kda_layers" in nested and not fields.get("layer_types")
     if layer + 1 in nested["kda_layers"] if is_listed else is_linear(fields, layer):
-        return _delta(fields, nested.get("gate_lower_bound"))
+        return delta(fields, nested.get("gate_lower_bound"))
     check_choice("mla_use_nope", fields.get("mla_use_nope", True), [True])
     return MultiHeadLatentAttentionConfig(**deepseek_v3.latent_sizes(fields), rope_theta=None)
-
-
-def _glm_attention(fields: Fields, layer: int) -> Config:
-    if not is_linear(fields, layer):
-        raise ValueError(f"Layer {layer} is not linear attention, and only those layers are read.")
-    nested = fields.get("linear_attn_config") or {}
-    bound = nested.get("gate_lower_bound", fields.get("linear_lower_bound", -5.0))
-    if bound is None and nested and nested.get("safe_gate", True):
-        bound = -5.0
-    return _delta(fields, bound)
 
 
 def _mlp_or_experts(fields: Fields, layer: int) -> MlpConfig | ExpertsConfig:
@@ -73,5 +63,4 @@ def _own_name(name: str) -> str:
 
 FAMILIES = {
     "kimi_linear": Family(attention=_attention, mlp=_mlp_or_experts, own_name=_own_name),
-    "glm5_next_text": Family(attention=_glm_attention, mlp=None),
 }

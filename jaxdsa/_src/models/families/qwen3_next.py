@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
 from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig
@@ -25,10 +26,14 @@ def _attention(fields: Fields, layer: int) -> Config:
         check_choice("attn_output_gate", fields.get("attn_output_gate", True), [True])
         own = {"qk_norm": "zero_centered", "attn_output_gate": True}
         return llama.attention(fields, layer, head_dim=256, partial_rotary_factor=0.25, **own)
-    check_delta_switches(fields)
     check_choice("output_gate_type", fields.get("output_gate_type"), [None, "silu", "swish"])
+    return delta(fields, "silu")
+
+
+def delta(fields: Fields, gate: Any) -> GatedDeltaNetConfig:
+    check_delta_switches(fields)
     sizes = sizes_of(GatedDeltaNetConfig, fields)
-    return GatedDeltaNetConfig(**sizes, rms_norm_eps=fields["rms_norm_eps"])
+    return GatedDeltaNetConfig(**sizes, rms_norm_eps=fields["rms_norm_eps"], output_gate_type=gate)
 
 
 def _experts(fields: Fields, norm_topk_prob: bool) -> ExpertsConfig:
@@ -44,7 +49,7 @@ def _mlp_or_experts(fields: Fields, layer: int) -> MlpConfig | ExpertsConfig:
     return _experts(fields, fields.get("norm_topk_prob", True))
 
 
-def _tensors(config: Config, parameters: Iterable[str], *, interleaved: bool) -> list[Stored]:
+def tensors(config: Config, parameters: Iterable[str], *, interleaved: bool) -> list[Stored]:
     if not isinstance(config, GatedDeltaNetConfig):
         return one_for_each(config, parameters)
     projections = [
@@ -77,7 +82,7 @@ _QWEN3_5 = Family(
     mtp_depth=lambda fields: fields.get("mtp_num_hidden_layers") or 0,
     mtp_name=lambda depth, name: _AROUND_MTP.get(name, f"mtp.layers.{depth}.{name}"),
     own_name=lambda name: name.replace("shared_experts", "shared_expert"),
-    attention_tensors=functools.partial(_tensors, interleaved=False),
+    attention_tensors=functools.partial(tensors, interleaved=False),
 )
 FAMILIES = {
     "qwen3_next": dataclasses.replace(
@@ -85,7 +90,7 @@ FAMILIES = {
         mlp=_mlp_or_experts,
         # Its published config is silent about the one block that its files hold.
         mtp_depth=lambda fields: fields.get("num_nextn_predict_layers", 1),
-        attention_tensors=functools.partial(_tensors, interleaved=True),
+        attention_tensors=functools.partial(tensors, interleaved=True),
     ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": dataclasses.replace(_QWEN3_5, mlp=lambda fields, _: _experts(fields, True)),

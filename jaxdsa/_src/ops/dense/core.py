@@ -122,13 +122,13 @@ def attend_to_keys(
     return _attend(options, clear_padding, shards, inputs)
 
 
-@jax.named_scope("causal_attention")
-def attend_to_ranges(
-    query: jax.Array, key: jax.Array, value: jax.Array, ranges: Ranges, options: DenseOptions
+@jax.named_scope("attend_to_cache")
+def attend_to_cache(
+    query: jax.Array, key: jax.Array, value: jax.Array, seen: Any, options: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """For keys that this rank has, such as a cache's. It has no gradient."""
+    """For keys that this rank has, such as a cache's, and what the backend takes. No gradient."""
     sinks = jnp.full((len(query), query.shape[2]), -jnp.inf, wide_type(query.dtype))
-    inputs = varying_like((query, key, value, ranges, sinks))
+    inputs = varying_like((query, key, value, seen, sinks))
     return options.backend.forward(*inputs, scale=options.scale)
 
 

@@ -22,7 +22,7 @@ from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
-_SHORTEST_PIECE, _MOST_PIECES = 4096, 8
+_SHORTEST_PIECE, _MOST_PIECES = 6144, 8
 _MOST_SHARDS_SUMMED = 32  # Each piece adds to the gradients of all ranks' rows.
 _NO_GRADIENT: Any = None
 
@@ -37,14 +37,14 @@ class _Inputs(NamedTuple):
 def attend_to_selection(
     shards: Shards[Any], query: jax.Array, keys: Keys, maps: HeadMaps, options: LatentOptions
 ) -> tuple[jax.Array, jax.Array, Any]:
-    """The heads' values, and with no gradient the LSE and any targets for the indexer.
+    """The heads' values, the LSE, and with no gradient any targets for the indexer.
 
     Its selection is a list, and the one range that each query sees. The exchange does not stream.
     """
-    values, *others = _attend(
+    values, lse, targets = _attend(
         options, shards, varying_like(_Inputs(query, keys, maps), shards.rank)
     )
-    return values, *lax.stop_gradient(others)
+    return values, lse, lax.stop_gradient(targets)
 
 
 def _in_pieces(shards: Shards[Any], arrays: Any) -> list[Any]:
@@ -95,17 +95,17 @@ def _forward(options: LatentOptions, shards: Shards[Any], inputs: _Inputs) -> An
 
 def _backward(options: LatentOptions, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     # Without the barrier XLA would reuse the forward pass's rows and queries, and so keep them.
-    (shards, keys, maps, saved), d_values = lax.optimization_barrier((residuals, cotangents[0]))
+    (shards, keys, maps, saved), d_results = lax.optimization_barrier((residuals, cotangents[:2]))
 
     def visit(whole: Keys) -> tuple[Any, jax.Array]:
         shared, d_queries = (fold_batch(whole.rows)[None], maps), []
         sums: Any = None, None
-        d_pieces = _in_pieces(shards, fold_batch(d_values))
+        d_pieces = _in_pieces(shards, jax.tree.map(fold_batch, d_results))
         for (own, is_expanded, found), d_piece in zip(saved, d_pieces, strict=True):
-            given = Piece._make((*own, *shared)), found, d_piece, *sums
+            given = Piece._make((*own, *shared)), found, *d_piece, *sums
             d_query, *sums = _in_form("backward", (options,), is_expanded, *given)
             d_queries.append(d_query)
-        return (_joined(d_values, *d_queries), sums[1]), sums[0].reshape(whole.rows.shape)
+        return (_joined(d_results[0], *d_queries), sums[1]), sums[0].reshape(whole.rows.shape)
 
     (d_query, d_maps), d_kv, _ = Exchange(shards, keys).sum_gradients(visit, None, None)
     gradients = _Inputs(d_query, Keys(d_kv, _NO_GRADIENT), d_maps)

@@ -101,7 +101,7 @@ class Absorbed:
 
     @staticmethod
     def backward(
-        options: LatentOptions, piece: Piece, found: Attended, d_values: jax.Array, *sums: Any
+        options: LatentOptions, piece: Piece, found: Attended, d_values: Any, d_lse: Any, *sums: Any
     ) -> Gradients:
         attention = options.attention
         absorbed, to_query = jax.vjp(HeadMaps.absorb, piece.maps, piece.query)
@@ -113,7 +113,7 @@ class Absorbed:
             d_out,
             found.kept,
             found.lse,
-            jnp.zeros_like(found.lse),
+            -d_lse,
             None,
             scale=attention.scale,
             repeatable=attention.repeatable,
@@ -163,7 +163,7 @@ class Expanded:
 
     @staticmethod
     def backward(
-        options: Any, piece: Piece, found: Attended, d_values: jax.Array, *sums: Any
+        options: Any, piece: Piece, found: Attended, d_values: Any, d_lse: Any, *sums: Any
     ) -> Gradients:
         window, first, dtype = _Window.of(piece), piece.first_row(), piece.query.dtype
         expanded, pull_back = jax.vjp(HeadMaps.expand, piece.maps, window.rows)
@@ -174,7 +174,7 @@ class Expanded:
             window.ranges,
             d_values,
             found.lse,
-            delta,
+            delta - d_lse,
             window.mask,
             scale=options.attention.scale,
             repeatable=options.attention.repeatable,

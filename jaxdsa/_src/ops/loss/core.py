@@ -17,6 +17,7 @@ from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.attention.merge import share
 from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.ops.loss import xla
+from jaxdsa._src.ops.loss.blocks import OverBlocks
 from jaxdsa._src.ops.loss.patches import Patch, fold_patches
 from jaxdsa._src.ops.loss.terms import Totals, score_cotangents
 from jaxdsa._src.parallel.exchange import Exchange, Keys
@@ -32,6 +33,10 @@ class LossOptions:
     scale: float
     backend: LossBackend
     repeatable: bool
+    block_size: int = 1
+
+    def over_blocks(self, size: int) -> "LossOptions":
+        return dataclasses.replace(self, backend=OverBlocks(self.backend, size), block_size=size)
 
 
 def loss_options(
@@ -146,7 +151,7 @@ def _dense_forward(
             merged = patch.queries.of(totals).merge(Totals.of(*terms_of(patch)))
             return patch.queries.put(totals, merged)
 
-        return fold_patches(add, totals or nothing, keys.selection.ranges[0], keys.length)
+        return fold_patches(add, totals or nothing, keys, options.block_size)
 
     nothing = Totals.empty(visible.ranges[0][0], teacher.lse.dtype)
     totals = _dense_exchange(shards, indexer, teacher, visible).fold(visit, nothing)
@@ -173,7 +178,7 @@ def _dense_backward(options: LossOptions, residuals: Any, d_loss: jax.Array) -> 
             return patch.queries.add(sums[0], (d_query, d_weights)), patch.keys.add(sums[1], d_key)
 
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, teacher.lse.dtype), (own, index_key))
-        return fold_patches(add, zeros, keys.selection.ranges[0], keys.length)
+        return fold_patches(add, zeros, keys, options.block_size)
 
     return _summed(_dense_exchange(shards, indexer, teacher, visible), visit, indexer)
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.ops.blocks import fold_tiles
+from jaxdsa._src.parallel.exchange import Keys
 from jaxdsa._src.sequence.selection import Ranges
 
 State = TypeVar("State")
@@ -44,13 +45,14 @@ class Patch(NamedTuple):
 def fold_patches(
     visit: Callable[[State, Patch], State],
     state: State,
-    ranges: Ranges,
-    keys: int,
+    among: Keys,
+    block_size: int,
 ) -> State:
     """Visits the patches in which some query sees a key. No pair is in two of them."""
+    (ranges,), keys = among.selection.ranges, among.length
     tokens = ranges[0].shape[1]
     blocks = -(-tokens // _SIDE)
-    height, width = min(_SIDE, tokens), min(_SIDE, keys)
+    height, width = min(_SIDE, tokens), min(max(_SIDE // block_size, 1), keys)
 
     def block(number: jax.Array, state: State) -> State:
         # The last block is moved back to fit, and leaves out what the one before has seen.

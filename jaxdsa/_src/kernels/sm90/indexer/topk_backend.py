@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import (
-    fold_and_pad,
     launches_kernels,
     pad_to,
     round_up,
@@ -79,7 +78,10 @@ def select(
         inputs: Any = per_query(query, heads, dim), per_key(key, dim)
         inputs += per_query(weights.astype(jnp.float32)).T, jax.tree.map(per_key, key_scales)
     else:  # TMA reads zeros past the last block.
-        inputs = per_query(query, 1, dim)[:, 0], fold_and_pad(key, key.shape[2], dim)
+        inputs = (
+            per_query(query, 1, dim)[:, 0],
+            pad_to(fold_batch(key), round_up(batch * key.shape[1], 8), key.shape[2], dim),
+        )
         score = score_blocks
     side = patch_keys(inputs[1])
     (ranges,) = Selection(ranges=(slots,)).folded(key.shape[1]).ranges
