@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 import jaxdsa
+from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa.nnx import (
     CompressedSparseAttention,
@@ -16,6 +17,7 @@ from jaxdsa.nnx import (
     DeepSeekSparseAttentionConfig,
     GatedDeltaNetConfig,
     GroupedQueryAttentionConfig,
+    IndexerConfig,
     KimiDeltaAttentionConfig,
     MultiHeadLatentAttentionConfig,
     Yarn,
@@ -113,6 +115,19 @@ DENSE_CONFIGS = {
 def small_dense(kind, *, changes=None, **options):
     config = dataclasses.replace(DENSE_CONFIGS[kind], **changes or {})
     return new_layer(config, rngs=nnx.Rngs(0), **options)
+
+
+_BLOCKS = {"topk": 9, "block_size": 3, "head_dim": 10}
+INDEXERS = {
+    "rows": IndexerConfig(topk=5, block_size=1, head_dim=10),
+    **dict.fromkeys(["blocks", "latent"], IndexerConfig(**_BLOCKS)),
+    "max": MaxIndexerConfig(**_BLOCKS, num_heads=2, local_blocks=1, rotary=None, norm_eps=1e-6),
+}
+
+
+def small_indexed(kind, *, changes=None, **options):
+    changes = {"indexer": INDEXERS[kind]} | (changes or {})
+    return small_dense("latent" if kind == "latent" else "grouped", changes=changes, **options)
 
 
 def projections_of(layer):

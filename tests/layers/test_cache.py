@@ -9,7 +9,14 @@ import pytest
 from flax import nnx
 
 from jaxdsa import ContextParallel, linen
-from tests.layers.support import DENSE_CONFIGS, small_delta, small_dense, small_layer, small_v4
+from tests.layers.support import (
+    DENSE_CONFIGS,
+    small_delta,
+    small_dense,
+    small_indexed,
+    small_layer,
+    small_v4,
+)
 from tests.support import assert_close, cpu_mesh, normal, primitives
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -24,6 +31,8 @@ LAYERS = {
     "sparse_fp8": functools.partial(small_layer, changes={"index_fp8": True}),
     "v4_fp8": functools.partial(small_v4, "sparse", changes={"index_fp8": True}),
     "v4_heavy": functools.partial(small_v4, "heavy"),
+    "blocks": functools.partial(small_indexed, "blocks"),
+    "block_maxima": functools.partial(small_indexed, "max"),
     "gdn": functools.partial(small_delta, "gdn"),
     "kda": functools.partial(small_delta, "kda"),
 }

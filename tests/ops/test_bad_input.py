@@ -73,7 +73,6 @@ PER_DOCUMENT = ContextParallel("cp", layout="zigzag_per_document")
         ("indexer_topk", {"weights": WEIGHTS[..., :2]}, "G = 3"),
         ("indexer_topk", {"segment_ids": np.ones(8, "i")}, r"\[B, T\]"),
         ("indexer_topk", {"key": KV[:, :1], "compress_ratio": 4}, "2 rows, got 1"),
-        ("indexer_topk", {"compress_ratio": 2, "cp": ContextParallel("cp")}, "must be 1"),
         ("indexer_loss", {"dense": True}, "got both"),
         ("indexer_loss", {"indices": None}, "got neither"),
         ("indexer_loss", {"lse": KV}, "H = 3"),

@@ -16,8 +16,10 @@ from tests.support import (
     XLA,
     assert_close,
     assert_same_bits,
+    check_topk,
     cpu_mesh,
     in_float64,
+    index_case,
     normal,
     on_ranks,
     segments,
@@ -158,3 +160,19 @@ def test_bad_input(shape, options, message):
     x = normal(0, 1, 5, 2, 8)
     with pytest.raises(ValueError, match=message):
         jaxdsa.sparse_attention(x, x, x, np.zeros(shape, int), **options)
+
+
+@pytest.mark.slow
+def test_compressed_keys_are_selected_across_ranks(path):
+    ids, ratio = segments([13, 2, -1, 8]), 3
+    query, key, weights = index_case(path, 1, 24)
+    options = {"topk": 2, "compress_ratio": ratio}
+    compressed = np.pad(key[:, [2, 5, 8, 11, 18, 21]], ((0, 0), (0, 2), (0, 0)))
+    want = check_topk(path, (query, compressed, weights), ids, **options)
+
+    def run(*arrays, **given):
+        given |= {"segment_ids": arrays[3], "implementation": path.implementation}
+        return jaxdsa.indexer_topk(*arrays[:3], **options, **given)
+
+    got = on_ranks(run, ContextParallel("cp"), 3, None, query, key, weights, ids)
+    np.testing.assert_array_equal(got, want)

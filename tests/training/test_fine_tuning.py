@@ -1,6 +1,7 @@
 """`jaxdsa train --from` and `jaxdsa export`, on tiny checkpoints."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -16,7 +17,9 @@ from jaxdsa._src.commands.cli import main
 from jaxdsa._src.training import memory
 from jaxdsa._src.training import run as run_module
 from jaxdsa._src.training.optimizer import _rounded_at_random
-from tests.support import DATA
+from jaxdsa.nnx import IndexerConfig, load_model
+from tests.models.configs import write_config
+from tests.support import DATA, assert_close
 from tests.training.sources import chats, write_rows, write_source
 from tests.training.support import assert_same_metrics, finish, free_port, metrics, start, train
 
@@ -126,6 +129,36 @@ def test_the_warm_up_moves_only_indexers_and_no_bias_decays(data, tmp_path):
     for folder in run / "checkpoints/3", tmp_path / "tuned":
         shutil.rmtree(folder)
     assert changed(source, exported(run)) == {name for name in every if ".indexer." in name}
+
+
+@slow
+def test_a_dense_model_becomes_sparse_and_is_saved_so(data, tmp_path, capsys):
+    source = write_source(tmp_path, "llama", {"num_hidden_layers": 1})
+    options = "--sparse-topk", 8, "--sparse-block", 2, "--warmup-steps", 12, "--steps", 1
+    train(
+        data,
+        "--from",
+        source,
+        *SIZES,
+        *options,
+        "--lora",
+        2,
+        "--indexer-learning-rate",
+        0.02,
+        "--out",
+        run := tmp_path / "run",
+    )
+    said, warned = capsys.readouterr()
+    assert "beats dense attention only from about" in warned
+    before, after, _ = (float(x) for x in re.findall(r"captured share [^:]*: ([\d.]+)", said))
+    losses = re.findall(r"warm-up: ([\d.]+) sparse, ([\d.]+) dense", said)
+    assert after > before and losses[0][1] == losses[1][1] != losses[1][0]
+    model = load_model(tuned := exported(run))
+    assert model.config.blocks[0].attention.indexer == IndexerConfig(topk=8, block_size=2)
+    wider = load_model(tuned, indexer=IndexerConfig(topk=16))
+    assert_close(jax.tree.leaves(wider), jax.tree.leaves(model), 0)
+    with pytest.raises(ValueError, match="has indexers of its own"):
+        load_model(write_config(tmp_path / "sparse", "hy_v4"), indexer=IndexerConfig(topk=8))
 
 
 @slow

@@ -21,7 +21,7 @@ from jaxdsa.nnx import (
     KimiDeltaAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
-from tests.layers.support import results_and_gradients, small_v4
+from tests.layers.support import INDEXERS, results_and_gradients, small_indexed, small_v4
 from tests.models import configs
 from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
 
@@ -115,6 +115,26 @@ def test_a_published_delta_layer_lowers_to_every_kernel(config, layout, x64, las
     forward = "prepare", "summary", "outputs"
     backward = "gradient_summary", "states", last
     assert not [name for name in forward + backward if f"delta_{name}" not in text]
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("kind", "size", "names"),
+    [
+        ("blocks", 4, ["grouped_attention", "indexer_scores"]),
+        ("max", 128, ["block_attention", "indexer_block_scores"]),
+    ],
+)
+def test_a_layer_that_selects_blocks_lowers(kind, size, names):
+    changes = {"indexer": dataclasses.replace(INDEXERS[kind], topk=4 * size, block_size=size)}
+    cp, x = (
+        ContextParallel("cp", head_axis="heads"),
+        jax.ShapeDtypeStruct((1, 999 * 4, 20), "float16"),
+    )
+    layer = nnx.eval_shape(lambda: small_indexed(kind, changes=changes, dtype=x.dtype, cp=cp))
+    with jax.enable_x64(kind == "max"), as_if_on(cp=2, heads=2):
+        _, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
+    assert all(x in text for x in (f"{names[0]}_forward", f"{names[0]}_backward", names[1]))
 
 
 @needs_new_jax

@@ -10,6 +10,7 @@ from jaxdsa._src.base.checks import Shapes, check_integer, check_same_dtype, che
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.topk.core import TopkOptions, select_rows, topk_options
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
+from jaxdsa._src.parallel.groups import Groups
 from jaxdsa._src.parallel.layouts import take_rows
 from jaxdsa._src.parallel.shards import Shards
 
@@ -38,13 +39,13 @@ def indexer_topk(
 
     Args:
       query: [B, T, G, E].
-      key: [B, S, E], of the query's type. With `cp` S is T, and else at least
-        T // compress_ratio.
+      key: [B, S, E], of the query's type. S is at least T // compress_ratio. With `cp` it is T,
+        and a key stands where the last of its tokens does.
       weights: [B, T, G], already scaled.
       topk: At most 65,536.
       segment_ids: [B, T]. 0 is padding, and a document is an unbroken run of one other id.
       compress_ratio: A key stands for this many tokens of one document, and is seen from the last
-        of them on. The documents' keys lie end to end. Not with `cp`.
+        of them on. The documents' keys are numbered end to end.
       first_query: [B], or one integer: the queries are the tokens from this one on, and
         `segment_ids` covers all tokens that the keys stand for. Without compression, the queries
         are by default the last T of S. Not with `cp`.
@@ -60,11 +61,9 @@ def indexer_topk(
     ratio = check_integer("compress_ratio", compress_ratio)
     shapes = Shapes()
     shapes.check("query", query, "B T G E")
-    shapes.check("key", key, "B S E" if ratio > 1 or cp is None else "B T E")
+    shapes.check("key", key, "B S E" if cp is None else "B T E")
     shapes.check("weights", weights, "B T G")
     check_same_dtype(query=query, key=key)
-    if ratio > 1 and cp is not None:
-        raise ValueError(f"With cp, compress_ratio must be 1; got {ratio}.")
     if key.shape[1] < query.shape[1] // ratio:
         raise ValueError(
             f"key needs T // compress_ratio = {query.shape[1] // ratio} rows, got {key.shape[1]}. "
@@ -96,12 +95,13 @@ def indexer_topk(
         "B T",
         document_offsets,
         ratio=ratio,
+        by_token=cp is not None,
         options=topk_options(query.dtype, query.shape[-1], topk, fp8, implementation),
     )
 
 
 def _select(
-    shards: Shards,
+    shards: Shards[Any],
     query: jax.Array,
     key: jax.Array,
     weights: jax.Array,
@@ -109,10 +109,14 @@ def _select(
     first_query: jax.Array | None,
     *,
     ratio: int,
+    by_token: bool,
     options: TopkOptions,
 ) -> jax.Array:
     visible = shards.visible_rows(segment_ids, ratio if ratio > 1 else None)
     if first_query is not None:
         own = first_query[:, None] + jnp.arange(query.shape[1])[None]
         visible = jax.tree.map(lambda bound: take_rows(bound, own), visible)
+    if by_token and ratio > 1:
+        groups = Groups.of(shards, segment_ids, ratio)
+        shards, key = groups.shards, take_rows(key, groups.last_slots)
     return select_rows(shards, query, key, weights, visible, options=options)[0]
