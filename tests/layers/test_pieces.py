@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.layers import sparse_attention
+from jaxdsa._src.layers import latent
 from jaxdsa._src.ops.latent import core
 from jaxdsa._src.ops.latent.forms import Piece
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
@@ -24,10 +24,10 @@ def in_pieces(monkeypatch):
     def switch():
         monkeypatch.setattr(core, "_SHORTEST_PIECE", 16)
         monkeypatch.setattr(core, "_MOST_PIECES", 6)
-        monkeypatch.setattr(sparse_attention, "WORTH_EXPANDING", 1)
+        monkeypatch.setattr(latent, "WORTH_EXPANDING", 1)
         jax.clear_caches()
 
-    monkeypatch.setattr(sparse_attention, "WORTH_EXPANDING", 1000)
+    monkeypatch.setattr(latent, "WORTH_EXPANDING", 1000)
     jax.clear_caches()
     yield switch
     jax.clear_caches()

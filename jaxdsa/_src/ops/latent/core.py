@@ -51,7 +51,7 @@ def _in_pieces(shards: Shards[Any], arrays: Any) -> list[Any]:
     """Of token arrays, with the batch folded in."""
     count = len(jax.tree.leaves(arrays)[0])
     most = min(_MOST_PIECES, max(_MOST_SHARDS_SUMMED // shards.count, 1))
-    size = -(-count // (most * _SHORTEST_PIECE)) * _SHORTEST_PIECE
+    size = max(-(-count // most), _SHORTEST_PIECE)
     return [
         jax.tree.map(lambda x, first=first: x[None, first : first + size], arrays)
         for first in range(0, count, size)
