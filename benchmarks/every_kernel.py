@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 import jaxdsa
+from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
 from jaxdsa.nnx import (
@@ -49,6 +50,15 @@ def dense_attention(heads, key_heads, dim, value_dim, **options):
     options |= {"segment_ids": IDS, "implementation": "mosaic_gpu"}
     function = functools.partial(jaxdsa.causal_attention, **options)
     arrays = normal(heads, dim), normal(key_heads, dim), normal(key_heads, value_dim)
+    return functools.partial(both_passes, function), arrays
+
+
+def grouped_attention(heads, dim, block_size, **options):
+    blocks = TOKENS // block_size
+    indices = random.integers(-1, blocks, (1, TOKENS, 2, min(blocks, 70)), np.int32)
+    options |= {"block_size": block_size, "segment_ids": IDS, "implementation": "mosaic_gpu"}
+    function = functools.partial(jaxdsa.sparse_attention, indices=indices, tail=True, **options)
+    arrays = normal(heads, dim), normal(2, dim), normal(2, dim)
     return functools.partial(both_passes, function), arrays
 
 
@@ -135,6 +145,12 @@ def step(config):
 
 GROUPED, GDN = GroupedQueryAttentionConfig.qwen3_5_35b(), GatedDeltaNetConfig.qwen3_5_35b()
 SPARSE = dataclasses.replace(DeepSeekSparseAttentionConfig.deepseek_v32(), hidden_size=64)
+MINIMAX = GroupedQueryAttentionConfig(
+    hidden_size=64, num_attention_heads=64, num_key_value_heads=4, head_dim=128
+)
+BLOCK_MAXIMA = MaxIndexerConfig(
+    topk=64, block_size=32, num_heads=4, head_dim=128, local_blocks=1, rotary=None, norm_eps=1e-6
+)
 ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=np.float32))
 PROGRAMS = {
     "attention": lambda: attention(128, 576),
@@ -145,6 +161,9 @@ PROGRAMS = {
     "repeatable_dense_128": lambda: dense_attention(4, 2, 128, 128, repeatable=True),
     "dense_192": lambda: dense_attention(2, 2, 192, 128),
     "dense_256": lambda: dense_attention(2, 2, 256, 256),
+    "rows": lambda: grouped_attention(16, 128, 1),
+    "small_blocks": lambda: grouped_attention(16, 256, 4),
+    "large_blocks": lambda: grouped_attention(32, 128, 64),
     "dense_loss": dense_loss,
     "experts": experts,
     "indexer": indexer,
@@ -157,6 +176,7 @@ PROGRAMS = {
     "many_head_gdn": lambda: delta_rule(32),
     "many_head_kda": lambda: delta_rule(32, 128),
     "grouped_layer": lambda: layer(GROUPED),
+    "block_maxima_layer": lambda: layer(dataclasses.replace(MINIMAX, indexer=BLOCK_MAXIMA)),
     "gdn_layer": lambda: layer(GDN),
     "sparse_layer": sparse_layer,
     "dense_step": lambda: step(GROUPED),

@@ -1,5 +1,6 @@
 import json
 import pathlib
+import re
 
 import pytest
 
@@ -27,5 +28,7 @@ def test_it_runs_and_draws_them_again(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling takes most of the time.
     stored = nbformat.read(path, as_version=4)
+    for cell in stored.cells:  # The retrofit's whole warm-up would take minutes.
+        cell.source = re.sub(r"(STEPS, HELD_OUT, SIZES =).*", r"\1 2, 1, [8]", cell.source)
     count = pictures(stored)
     assert pictures(nbclient.execute(stored, cwd=tmp_path)) == count

@@ -17,7 +17,7 @@ def test_a_sound_installation(capsys, implementation):
         pytest.skip("the kernels run here")
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["doctor"])
-    assert capsys.readouterr().out.count(f" {implementation}  ") == 6
+    assert capsys.readouterr().out.count(f" {implementation}  ") == 7
 
 
 def test_a_wrong_gradient_fails_the_check(capsys, monkeypatch):

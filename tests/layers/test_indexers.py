@@ -33,7 +33,7 @@ def exact_loss(layer, x, indices):
     config, module, tokens = layer.config, layer.indexer, x.shape[1]
     size, lists, row = config.indexer.block_size, config.indexer.lists, jnp.arange(tokens)
     query, key = (
-        config.rotary(part(x).reshape(1, tokens, -1, config.head_dim), row[None])[0]
+        config.rotary(part(x).reshape(1, tokens, -1, config.head_dim), row[None])[0].astype(float)
         for part in (layer.q_proj, layer.k_proj)
     )
     logits = config.softmax_scale * jnp.einsum("thd,shd->ths", query, key.repeat(2, axis=1))
@@ -53,6 +53,7 @@ def exact_loss(layer, x, indices):
         "tge,s...e->tgs...", index_query[0], module.keys(offers, block[None] * size)[0]
     )
     weighted = products.max(axis=3) if lists > 1 else jax.nn.relu(products)
+    weighted = weighted.astype(float)  # float16 would lose the guards against empty sums
     scores = (weighted * weights[0, ..., None]).reshape(tokens, lists, -1, len(block)).sum(axis=2)
     guess = jax.nn.log_softmax(jnp.where(ranked, scores, -1e9))
     return (jax.scipy.special.xlogy(target, target) - target * guess).sum(axis=2).mean(axis=1)

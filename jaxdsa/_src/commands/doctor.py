@@ -16,6 +16,7 @@ import numpy as np
 from jaxdsa._src.ops.attention.api import sparse_mla
 from jaxdsa._src.ops.delta.api import gated_delta_rule
 from jaxdsa._src.ops.dense.api import causal_attention
+from jaxdsa._src.ops.grouped.api import sparse_attention
 from jaxdsa._src.ops.implementation import obstacle_here
 from jaxdsa._src.ops.loss.api import indexer_loss
 from jaxdsa._src.ops.topk.api import indexer_topk
@@ -108,6 +109,9 @@ def _checks() -> dict[str, _Check]:
         ),
         "indexer_loss": _Check(indexer_loss, attention.indexer_loss, student, teacher | selected),
         "causal_attention": _Check(causal_attention, attention.causal_attention, grouped, packed),
+        "sparse_attention": _Check(
+            sparse_attention, attention.sparse_attention, grouped, packed | selected
+        ),
         "gated_delta_rule, GDN": delta(),
         "gated_delta_rule, KDA": delta(128),
     }

@@ -138,7 +138,8 @@ class CompressedSparseAttention(AttentionLayer):
                 aux = _aux(groups.shards, plan, indexer, teacher, indices, attended)
 
         if not self.save_one_output:
-            out = rotate_last(out, -angles)
+            with jax.named_scope("inverse_rope"):
+                out = rotate_last(out, -angles)
         return project(self.o_b_proj, _project_groups(out, o_a)), aux
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
@@ -176,6 +177,7 @@ class CompressedSparseAttention(AttentionLayer):
         own = self._own_share(shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1])
         return o_a.reshape(len(o_a), own, -1)
 
+    @jax.named_scope("query")
     def _queries(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
         """The angles, the queries' latents, and the queries."""
         config = self.config
@@ -188,6 +190,7 @@ class CompressedSparseAttention(AttentionLayer):
             _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles))),
         )
 
+    @jax.named_scope("window")
     def _window_rows(self, x: jax.Array, angles: jax.Array) -> jax.Array:
         return rotate_last(self.kv_norm(project(self.kv_proj, x)), angles)
 
@@ -215,6 +218,7 @@ def _aux(
     return AttentionAux(indices, loss, captured)
 
 
+@jax.named_scope("o_a_proj")
 @jax.checkpoint  # Else the reshaped output is kept beside the one that the attention keeps.
 def _project_groups(out: jax.Array, kernel: jax.Array) -> jax.Array:
     by_group = out.reshape(*out.shape[:2], kernel.shape[1], -1)

@@ -68,6 +68,7 @@ class Compressor(nnx.Module):
         self.position_bias = parts.zeros(ratio_of(config), channels)
         self.kv_norm = parts.rms_norm(width)
 
+    @jax.named_scope("compressor")
     def __call__(self, x: jax.Array, pooling: Pooling) -> jax.Array:
         values, gates = pooling.halo.extend(self.offers(x))
         return self.pool(values, gates, pooling)
@@ -110,6 +111,7 @@ class CompressedIndexer(nnx.Module):
         self.q_b_proj = parts.linear("indexer.q_b_proj", config.q_lora_rank, heads * self.dim)
         self.weights_proj = parts.linear("indexer.weights_proj", config.hidden_size, heads)
 
+    @jax.named_scope("indexer")
     def __call__(
         self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, pooling: Pooling
     ) -> Indexer:

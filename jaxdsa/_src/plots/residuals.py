@@ -1,6 +1,7 @@
 """What a function saves for its backward pass."""
 
 import collections
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,9 @@ _in_bytes = ticker.EngFormatter("B", places=1)
 
 
 def residuals(function: Callable[..., Any], *arguments: Any, ax: Axes | None = None) -> Axes:
-    """The arrays that `jax.vjp(function, *arguments)` keeps, by shape, largest first.
+    """The arrays that `jax.vjp(function, *arguments)` keeps, largest first.
+
+    They are grouped by shape, and by any `jax.named_scope` and `checkpoint_name` that made them.
 
     Nothing is computed, so the arguments may be `jax.ShapeDtypeStruct`s of any size. XLA may later
     recompute or share some of these arrays within one `jit`, but not across a `scan`'s steps.
@@ -31,11 +34,11 @@ def residuals(function: Callable[..., Any], *arguments: Any, ax: Axes | None = N
     kept: list[Any] = [x for x in jaxpr.outvars if isinstance(x, jax.extend.core.Var)]
     sizes = collections.defaultdict(list)
     for array in dict.fromkeys(kept):
-        name = "arguments and constants" if array in given else _describe(array.aval)
+        name = "arguments and constants" if array in given else _describe(jaxpr, array)
         sizes[name].append(array.aval.size * array.aval.dtype.itemsize)
     held_anyway = sum(sizes.pop("arguments and constants", []))
     ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
-    bars = {f"{len(each)} of {name}": sum(each) for name, each in ranked[:_MOST_BARS]}
+    bars = {name.format(len(each)): sum(each) for name, each in ranked[:_MOST_BARS]}
     if rest := [size for _, each in ranked[_MOST_BARS:] for size in each]:
         bars[f"{len(rest)} others"] = sum(rest)
 
@@ -51,5 +54,15 @@ def residuals(function: Callable[..., Any], *arguments: Any, ax: Axes | None = N
     return ax
 
 
-def _describe(array: Any) -> str:
-    return f"{array.dtype} {list(array.shape)}"
+def _describe(jaxpr: Any, array: Any) -> str:
+    """With a place for how many there are."""
+    shape, names = f"{{}} of {array.aval.dtype} {list(array.aval.shape)}", []
+    while step := next((x for x in jaxpr.eqns if any(y is array for y in x.outvars)), None):
+        names += re.findall(r"\w+\b(?!\()", str(step.source_info.name_stack))
+        if step.primitive.name == "name":
+            names += re.findall(r"\w+", step.params["name"].removeprefix("jaxdsa_"))
+        if step.primitive.name != "jit":
+            break
+        jaxpr = step.params["jaxpr"].jaxpr
+        array = jaxpr.outvars[step.outvars.index(array)]
+    return f"{' '.join(dict.fromkeys(names))}: {shape}".removeprefix(": ")
