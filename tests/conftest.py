@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
     for marker in "interpreted", "notebooks", "transformers":
-        if item.get_closest_marker(marker) and markers != marker:
+        if item.get_closest_marker(marker) and marker not in markers.split(" or "):
             pytest.skip(f"run with -m {marker}")
 
 
