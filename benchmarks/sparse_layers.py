@@ -63,7 +63,9 @@ def time_case(name, programs):
     report_kernels(run, layer, *arrays)
     for stage in STAGES[1:]:  # The difference for each token is linear in the length.
         gaps = [(times[stage, n] - times["dense", n]) / n for n in lengths]
-        report(f"{name}, {stage}", f"wins from {np.polyfit(gaps, lengths, 1)[1]:,.0f} tokens")
+        crossing = np.polyfit(gaps, lengths, 1)[1]
+        found = f"wins from {crossing:,.0f} tokens" if crossing > 0 else "no crossing"
+        report(f"{name}, {stage}", found)
 
 
 def main(names):

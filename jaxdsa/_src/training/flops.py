@@ -26,13 +26,16 @@ def break_even(block: BlockConfig) -> int:
     """About the length from which a layer with an added indexer beats the dense one on an H100.
 
     Dense attention costs a head half the length. The costs of a selected row are fitted to the
-    lengths that `benchmarks/sparse_layers.py` finds, in the same unit.
+    lengths that `sparse_layers.py` and `layer.py` in `benchmarks/` find, in the same unit.
     """
     layer: Any = block.attention
     if not isinstance(block.attention, GroupedQueryAttentionConfig):
-        return 12 * layer.indexer.topk
+        return 9 * layer.indexer.topk
     group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
-    cost = (5 * max(group, 8) * 128 / size) if size >= 32 and layer.head_dim <= 128 else 250
+    if layer.head_dim > 128:
+        cost = 163.0
+    else:  # The kernel for large blocks pads them to 128 rows.
+        cost = 17 + 1.4 * max(group, 8) * 128 / size if size >= 32 else 212
     return int(round(2 * layer.indexer.topk * cost / group, -2))
 
 
