@@ -186,7 +186,7 @@ def test_a_tensor_that_the_layer_would_ignore(tmp_path):
     ("case", "changes", "message"),
     [
         ("gdn_layer_qwen3_next", {"layer_types": ["full_attention"]}, "num_attention_heads"),
-        ("kda_layer_glm5_next", {"layer_types": ["full_attention"]}, "not linear attention"),
+        ("kda_layer_glm5_next", {"layer_types": ["full_attention"]}, "'index_topk' is missing"),
         ("gdn_layer_qwen3_5", {"hidden_act": "gelu"}, "hidden_act must be one of"),
         ("kda_layer_kimi_linear", {"allow_neg_eigval": True}, "allow_neg_eigval"),
         ("v32", {"quantization_config": {"quant_method": "awq"}}, "quant_method.*'awq'"),
