@@ -3,6 +3,7 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Lowering is then quicker.
 gc.set_threshold(200_000, 20, 100)  # Tracing makes millions of objects, and caches keep them.
 
 import hypothesis  # noqa: E402

@@ -17,6 +17,15 @@ from jaxdsa._src.layers.projections import project
 Read = tuple[jax.Array, Callable[[jax.Array], jax.Array]]  # An input, and the way from its result.
 
 
+def read_residual(connection: Any, x: jax.Array) -> Read:
+    """Without a connection, x is one plain stream."""
+    if connection is None:
+        return x, lambda y: x + y
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # Those may split tokens and weights alike.
+        connection = jax.tree.map(lambda weight: jax.reshard(weight, jax.P()), connection)
+    return connection.read(x)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StreamsConfig:
     """DeepSeek-V4's hyper-connections.

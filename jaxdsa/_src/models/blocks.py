@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.layers.base import AttentionAux, Parts
@@ -14,6 +13,7 @@ from jaxdsa._src.layers.experts import MixtureOfExperts, RouterAux
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.layers.mlp import Mlp
 from jaxdsa._src.layers.mlp_config import ExpertsConfig
+from jaxdsa._src.layers.streams import read_residual
 from jaxdsa._src.models.config import BlockConfig, ModelConfig, Run
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.remat import keep_choices, remat_policy
@@ -86,7 +86,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, packing: Packing, given: Choices
     ) -> tuple[jax.Array, tuple[AttentionAux, RouterAux]]:
-        read, write = _residual(self.attn_hc, x)
+        read, write = read_residual(self.attn_hc, x)
         y, selected = self.self_attn(
             self.input_layernorm(read), **packing._asdict(), **given.selection
         )
@@ -98,7 +98,7 @@ class Block(nnx.Module):
     def extend(
         self, x: jax.Array, cache: Cache, lengths: jax.Array, real: jax.Array, given: Choices
     ) -> tuple[jax.Array, Choices, Cache]:
-        read, write = _residual(self.attn_hc, x)
+        read, write = read_residual(self.attn_hc, x)
         y, selected, cache = self.self_attn.extend(
             self.input_layernorm(read), cache, lengths, **given.selection
         )
@@ -108,17 +108,13 @@ class Block(nnx.Module):
     def _through_mlp(
         self, x: jax.Array, segment_ids: jax.Array, offsets: Any, given: Choices
     ) -> tuple[jax.Array, RouterAux]:
-        read, write = _residual(self.ffn_hc, x)
+        read, write = read_residual(self.ffn_hc, x)
         arguments = self.post_attention_layernorm(read), segment_ids, offsets
         if isinstance(self.mlp, MixtureOfExperts):
             y, routed = self.mlp(*arguments, given.routes)
         else:
             y, routed = self.mlp(*arguments), RouterAux()
         return write(y), routed
-
-
-def _residual(connection: Any, x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    return (x, functools.partial(jnp.add, x)) if connection is None else connection.read(x)
 
 
 class Stack(nnx.Module):

@@ -15,6 +15,7 @@ from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.layers.base import Parts
 from jaxdsa._src.layers.cache import Cache
 from jaxdsa._src.layers.projections import merged_kernel
+from jaxdsa._src.layers.streams import read_residual
 from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
 from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables, replayed
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
@@ -179,7 +180,7 @@ class LanguageModel(nnx.Module):
         )
 
     def _normalised(self, owner: Any, x: jax.Array, segment_ids: jax.Array) -> jax.Array:
-        x = x if owner.hc_head is None else owner.hc_head.read(x)[0]
+        x, _ = read_residual(owner.hc_head, x)
         x = (owner.norm or self.norm)(x)
         if self.config.head_bias:
             x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
