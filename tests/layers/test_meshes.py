@@ -156,3 +156,18 @@ def test_the_remat_policy_holds_in_the_ring(new):
 
     kept = functools.partial(jax.checkpoint, policy=jaxdsa.remat_policy)
     assert (selections(kept), selections(jax.checkpoint)) == (1, 2)
+
+
+def test_a_large_rings_program_does_not_grow_with_its_ranks():
+    def lines(ranks):
+        cp = ContextParallel("cp", ranks_per_machine=8)
+
+        def attend(x):
+            return jaxdsa.sparse_mla(x, x[:, :, 0], x[:, :, 0].astype(int), scale=1.0, cp=cp)
+
+        mesh = jax.sharding.AbstractMesh((ranks,), ("cp",))
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.jit(attend).trace(jax.ShapeDtypeStruct((1, 2 * ranks, 1, 8), "float32"))
+            return traced.lower(lowering_platforms=("cpu",)).as_text().count("\n")
+
+    assert lines(32) == lines(256)

@@ -16,6 +16,8 @@ from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.parallel.layouts import take_rows
 from jaxdsa._src.parallel.shards import Shards
 
+_MOST_RANKS_UNROLLED = 16  # With 64, a layer takes several times as long to compile.
+
 
 def ranks_in_a_machine(axis: str, count: int) -> int:
     """If the mesh holds the devices in JAX's order. A wrong guess costs only time."""
@@ -61,8 +63,9 @@ class _Ring(NamedTuple):
         return self._hops(add, term_for(self.place(1)))
 
     def _hops(self, hop: Callable[[Any, Any], Any], start: Any) -> Any:
-        """Unrolled, since XLA runs nothing beside a loop's transfers but that loop's own work."""
-        return lax.fori_loop(1, self.size, hop, start, unroll=True)
+        """XLA runs nothing beside a loop's transfers but that loop's own work."""
+        unroll = self.shards.count <= _MOST_RANKS_UNROLLED
+        return lax.fori_loop(1, self.size, hop, start, unroll=unroll)
 
 
 def _levels(shards: Shards[Any]) -> tuple[_Ring, _Ring]:
