@@ -123,11 +123,14 @@ def test_even_scores_have_a_balance_loss_of_one(tmp_path):
         slow("kimi_linear", False, "cp", None),
         slow("qwen3_next", True, "cp", None),
         slow("deepseek_v3", False, "data", None),
+        slow("deepseek_v32", False, "cp", "model"),
         slow("glm5_next_text", True, "cp", None),
         slow("hy_v4", False, "data", "model"),
         slow("qwen4_text", True, None, None),
         slow("minimax_m3_vl_text", True, "cp", "model"),
-        slow("llama", False, None, "model"),
+        slow("llama", True, None, "model"),
+        slow("qwen3", False, None, None),
+        slow("qwen3_5_text", False, None, None),
     ],
 )
 def test_a_sharded_model_equals_one_device(tmp_path, family, explicit, expert_axis, head_axis):
