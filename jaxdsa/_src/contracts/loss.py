@@ -55,7 +55,10 @@ class LossBackend(Protocol):
         *,
         scale: float,
     ) -> jax.Array:
-        """As `log_targets`, for keys with heads. With a `mask`, only its pairs count."""
+        """As `log_targets`, for keys with heads.
+
+        Results outside a `mask` are arbitrary, and a large logit there costs the rest no precision.
+        """
 
     def patch_scores(
         self, query: jax.Array, key: jax.Array, ranges: Ranges, weights: jax.Array, /

@@ -68,7 +68,8 @@ class OverBlocks:
         scale: float,
     ) -> jax.Array:
         key = lax.collapse(key.reshape(*key.shape[:3], self.size, -1).swapaxes(2, 3), 1, 3)
-        terms = self.rows.patch_log_targets(query, key, self._spans(ranges), lse, scale=scale)
+        mask = None if mask is None else mask.repeat(self.size, axis=2)
+        terms = self.rows.patch_log_targets(query, key, self._spans(ranges), lse, mask, scale=scale)
         return jax.nn.logsumexp(self._by_block(terms), axis=3)
 
     def patch_scores(
