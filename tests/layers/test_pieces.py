@@ -73,6 +73,17 @@ def test_the_choice_of_a_form(first, start, listed, is_expanded):
     )
 
 
+@pytest.mark.parametrize(("lengths", "is_expanded"), [([14], True), ([16], False), ([16, 9], True)])
+def test_the_pairs_of_a_whole_piece_decide_its_form(lengths, is_expanded):
+    """With the top 3, a document of 14 has 105 pairs and lists 39; one of 16, 136 and 45."""
+    start = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)[None]
+    stop = np.arange(1, sum(lengths) + 1)[None]
+    rows = start[..., None] + np.arange(3)
+    indices = jnp.where(rows < stop[..., None], rows, -1)
+    piece = Piece(None, indices, (jnp.int32(start), jnp.int32(stop)), np.zeros((1, 99)), None)
+    assert piece.is_cheaper_expanded() == is_expanded
+
+
 def test_a_published_layer_holds_no_whole_absorbed_queries():
     config, types = DeepSeekSparseAttentionConfig.deepseek_v32(), {"dtype": jnp.bfloat16}
     layer = nnx.eval_shape(lambda: DeepSeekSparseAttention(config, rngs=nnx.Rngs(0), **types))

@@ -1,16 +1,24 @@
 """What the compiler plans, and what the backward pass keeps. Nothing here runs."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from tests.layers.support import results_and_gradients, small_layer
-from tests.support import EXCHANGES, XLA, cpu_mesh
+from tests.layers.support import (
+    INDEXERS,
+    results_and_gradients,
+    small_indexed,
+    small_layer,
+    small_v4,
+)
+from tests.support import EXCHANGES, XLA, cpu_mesh, primitives
 
 HEADS, DIM, TOPK = 16, 128, 1024
 
@@ -65,6 +73,23 @@ def test_temporaries_are_linear_in_the_tokens(path, name):
     short, medium, long = (temporary_bytes(name, path, tokens) for tokens in (6400, 32_000, 64_000))
     assert long <= 11 * short
     assert long <= 2.2 * medium
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["deepseek", "v4", *INDEXERS])
+def test_a_sparse_layers_largest_array_is_linear_in_very_long_rows(path, kind):
+    def new(**options):
+        if kind in INDEXERS:
+            indexer = dataclasses.replace(INDEXERS[kind], topk=192)
+            return small_indexed(kind, changes={"indexer": indexer}, **options)
+        small = functools.partial(small_v4, "sparse") if kind == "v4" else small_layer
+        return small(changes={"index_topk": 192}, **options)
+
+    layer = nnx.eval_shape(lambda: new(dtype=path.dtype, implementation=path.implementation))
+    x = jax.ShapeDtypeStruct((1, 2**21, 20), path.dtype)
+    steps = primitives(jax.jit(results_and_gradients).trace(layer, x, x).jaxpr)
+    largest = max(getattr(y.aval, "size", 0) for step in steps for y in step.outvars)
+    assert largest <= 2**21 * 64 * 128  # A token's heads, as the kernels pad them.
 
 
 def test_attention_never_holds_all_gathered_keys_or_logits():

@@ -126,6 +126,8 @@ class LatentLayer(IndexedLayer):
             options = self._latent_options(plan, attended.indices)
             out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
             teacher = Teacher(absorbed, kv, lse, log_targets=targets)
+            # Or XLA leaves this gradient for last, and holds `out` through the backward pass.
+            self.o_proj, out = lax.optimization_barrier((self.o_proj, out))
 
         def selected_lse() -> jax.Array:
             return lax.stop_gradient(found).attend_to(

@@ -22,7 +22,7 @@ from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
-_SHORTEST_PIECE, _MOST_PIECES = 6144, 8
+_SHORTEST_PIECE, _MOST_PIECES = 8192, 8
 _MOST_SHARDS_SUMMED = 32  # Each piece adds to the gradients of all ranks' rows.
 _NO_GRADIENT: Any = None
 
@@ -79,16 +79,22 @@ def _attend(options: LatentOptions, *arguments: Any) -> Any:
 
 
 def _forward(options: LatentOptions, shards: Shards[Any], inputs: _Inputs) -> Any:
-    (query, keys, maps), results, saved = inputs, [], []
+    (query, keys, maps), targets, saved = inputs, [], []
     whole = Exchange(shards, keys).whole()
     selection, rows = whole.selection.folded(whole.length), fold_batch(whole.rows)[None]
     for own in _in_pieces(shards, (fold_batch(query), selection.indices, *selection.ranges)):
         piece = Piece._make((*own, rows, maps))
         is_expanded = options.dense and piece.is_cheaper_expanded()
-        kept, lse, targets = _in_form("forward", (options,), is_expanded, piece)
+        kept, lse, own_targets = _in_form("forward", (options,), is_expanded, piece)
         found = Attended(checkpoint_name(kept, remat.OUTPUT), checkpoint_name(lse, remat.LSE), None)
-        results.append((_in_form("values", (), is_expanded, maps, found.kept), lse, targets))
         saved.append((own, is_expanded, found))
+        targets.append(own_targets)
+    # The values wait for the last piece, whose stored weights are the layer's peak of memory.
+    attended = lax.optimization_barrier([found for *_, found in saved])
+    results = [
+        (_in_form("values", (), is_expanded, maps, found.kept), found.lse, own_targets)
+        for (_, is_expanded, _), found, own_targets in zip(saved, attended, targets, strict=True)
+    ]
     residuals = shards, keys._replace(selection=Selection()), maps, saved
     return jax.tree.map(functools.partial(_joined, query), *results), residuals
 

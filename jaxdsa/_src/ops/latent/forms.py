@@ -20,8 +20,9 @@ from jaxdsa._src.ops.attention.core import AttentionOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
-# A query may see so many times the rows that it lists, and still cost less with expanded heads.
+# A piece may see so many times the rows that it lists, and still cost less with expanded heads.
 _BREAK_EVEN = 3
+_MOST_PAIRS = 2**29  # Of a mask. It grows with a piece's square, and has its room even if unused.
 _MOST_WEIGHTS = 2**31  # That the attention may store, on its way to the targets.
 
 
@@ -45,12 +46,16 @@ class Piece(NamedTuple):
     def window(self) -> int:
         return min(sum(self.indices.shape[1:]), self.kv.shape[1])
 
-    def is_cheaper_expanded(self) -> jax.Array:
-        """Only if its lists ascend: a mask could not count a row twice."""
+    def is_cheaper_expanded(self) -> jax.Array | None:
+        """Only if its lists ascend: a mask could not count a row twice. None if it never is."""
+        if self.indices.shape[1] * self.window > _MOST_PAIRS:
+            return None
         (start, stop), rows = self.visible, self.indices.astype(jnp.uint32)
         ascends = ((rows[..., 1:] > rows[..., :-1]) | (self.indices[..., 1:] < 0)).all()
         fits = (start == stop) | (stop - self.first_row() <= self.window)
-        return ascends & (fits & (stop - start <= _BREAK_EVEN * rows.shape[2])).all()
+        seen = (stop - start).astype(jnp.float32)
+        listed = jnp.minimum(seen, rows.shape[2])
+        return ascends & fits.all() & (seen.sum() <= _BREAK_EVEN * listed.sum())
 
     def first_row(self) -> jax.Array:
         """Of the window."""
