@@ -45,6 +45,7 @@ def test_packed_rows_equal_one_device(precise_path, kind, ranks, layout, exchang
     check(precise_path, kind, cp, ranks, [1, 2, 7, 22, 45, 3], 48, stage=stage, changes=changes)
 
 
+@pytest.mark.slow
 def test_windows_and_groups_that_span_ranks(precise_path):
     cp = ContextParallel("cp", exchange="streaming")
     check(precise_path, "heavy", cp, 8, [256, 30, 200], 256, changes={"sliding_window": 128})

@@ -158,6 +158,7 @@ def test_a_sharded_model_equals_one_device(tmp_path, family, explicit, expert_ax
     assert_close(*(jax.tree.leaves(x) for x in (load_model(tmp_path / "again"), alone)), 0)
 
 
+@pytest.mark.slow
 def test_the_worst_routing_over_four_ranks_drops_nothing(tmp_path):
     """Every choice is for the first rank's experts, which is more than its usual room."""
     changes = {"num_experts": 8, "mlp_only_layers": [], "num_hidden_layers": 1}
@@ -170,6 +171,7 @@ def test_the_worst_routing_over_four_ranks_drops_nothing(tmp_path):
     assert_close(jax.tree.leaves(got), jax.tree.leaves(want), 1e-4)
 
 
+@pytest.mark.slow
 def test_adapters_on_every_projection_start_idle_and_merge(tmp_path):
     model = tiny_model(tmp_path, "deepseek_v3", param_dtype=jnp.bfloat16)
     forward = jax.jit(lambda model: model(TOKENS, segment_ids=IDS)[0])

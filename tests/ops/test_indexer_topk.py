@@ -19,7 +19,10 @@ def scored_by(path, scores):
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "dim", "topk"),
-    [(1, 1, 1, 1), (65, 5, 24, 72), (700, 32, 128, 512), (450, 64, 256, 33), (2500, 3, 72, 1024)],
+    [
+        *[(1, 1, 1, 1), (65, 5, 24, 72), (700, 32, 128, 512), (450, 64, 256, 33)],
+        pytest.param(2500, 3, 72, 1024, marks=pytest.mark.slow),
+    ],
 )
 def test_sizes_that_divide_nothing(path, tokens, heads, dim, topk):
     check_topk(path, index_case(path, 2, tokens, heads, dim), topk=topk)

@@ -119,7 +119,10 @@ def test_a_foreign_folder_is_left_alone(folder, name, text, message):
     refused(folder, message, TEXT)
 
 
-@pytest.mark.parametrize(("name", "text"), [("run/metadata", "{"), ("arrays/manifest.ocdbt", "")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("run/metadata", "{"), pytest.param("arrays/manifest.ocdbt", "", marks=pytest.mark.slow)],
+)
 def test_a_damaged_checkpoint_is_named_and_left_alone(folder, name, text):
     """In a process of its own, as the other reads outlive the one that fails."""
     (folder / "checkpoints/5" / name).write_text(text)
