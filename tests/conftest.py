@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 
@@ -36,16 +35,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def call_with_room(function):
-    """CPython maps and frees its stack 16 KB at a time. A huge frame leaves room for all others."""
-    return function()
-
-
-call_with_room.__code__ = call_with_room.__code__.replace(co_stacksize=2**17)
-
-
 def pytest_runtest_setup(item):
-    item.runtest = functools.partial(call_with_room, item.runtest)  # Tracing is then 5% quicker.
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
