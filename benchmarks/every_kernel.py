@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
+from jaxdsa._src.kernels.sm90.indexer import topk_backend
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
 from jaxdsa.nnx import (
@@ -95,6 +95,16 @@ def indexer(fp8=False, repeatable=False):
     return functools.partial(both_passes, loss), (normal(64, 128), normal(128), normal(64) / 64)
 
 
+def block_maxima():
+    """MiniMax's selection. Token t sees the first t blocks."""
+    rows = np.arange(TOKENS, dtype=np.int32)[None]
+
+    def run(query, key, weights):
+        return topk_backend.select(query, key, weights, None, (0 * rows, rows), rows, None, topk=15)
+
+    return run, (normal(1, 128), normal(128, 128), normal(1))
+
+
 def delta_rule(heads, *channels):
     """On two ranks, as a `vmap` axis, so that the summaries run too."""
     options = {"cp": jaxdsa.ContextParallel("cp", layout="contiguous"), "normalize_qk": True}
@@ -145,12 +155,6 @@ def step(config):
 
 GROUPED, GDN = GroupedQueryAttentionConfig.qwen3_5_35b(), GatedDeltaNetConfig.qwen3_5_35b()
 SPARSE = dataclasses.replace(DeepSeekSparseAttentionConfig.deepseek_v32(), hidden_size=64)
-MINIMAX = GroupedQueryAttentionConfig(
-    hidden_size=64, num_attention_heads=64, num_key_value_heads=4, head_dim=128
-)
-BLOCK_MAXIMA = MaxIndexerConfig(
-    topk=64, block_size=32, num_heads=4, head_dim=128, local_blocks=1, rotary=None, norm_eps=1e-6
-)
 ROPE = jaxdsa.InverseRope(np.arange(TOKENS)[None], np.linspace(1, 0, 32, dtype=np.float32))
 PROGRAMS = {
     "attention": lambda: attention(128, 576),
@@ -170,13 +174,13 @@ PROGRAMS = {
     "fp8_indexer": lambda: indexer(fp8=True),
     "repeatable_indexer": lambda: indexer(repeatable=True),
     "repeatable_fp8_indexer": lambda: indexer(fp8=True, repeatable=True),
+    "block_maxima": block_maxima,
     "gdn": lambda: delta_rule(2),
     "kda": lambda: delta_rule(2, 128),
     # From 32 heads on, each backward scan has a launch of its own.
     "many_head_gdn": lambda: delta_rule(32),
     "many_head_kda": lambda: delta_rule(32, 128),
     "grouped_layer": lambda: layer(GROUPED),
-    "block_maxima_layer": lambda: layer(dataclasses.replace(MINIMAX, indexer=BLOCK_MAXIMA)),
     "gdn_layer": lambda: layer(GDN),
     "sparse_layer": sparse_layer,
     "dense_step": lambda: step(GROUPED),
