@@ -10,6 +10,7 @@ import jaxdsa
 from jaxdsa._src.layers import latent
 from jaxdsa._src.ops.latent import core
 from jaxdsa._src.ops.latent.forms import Piece
+from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 from tests.layers.support import results_and_gradients, small_layer
 from tests.support import assert_close, normal, on_ranks, primitives, segments
@@ -17,6 +18,10 @@ from tests.support import assert_close, normal, on_ranks, primitives, segments
 # With pieces of 16 and the top 6: short documents, a masked one, padding alone, and a long one.
 IDS = segments([3, 5, -2, 17, 5, -16, 42], [90])
 X, COTANGENT = normal(0, 2, 90, 20), normal(1, 2, 90, 20)
+V32_MAPS, GLM_MAPS = (
+    HeadMaps(*(jax.ShapeDtypeStruct(x, "f4") for x in ((576, heads, key), (512, heads, value))))
+    for heads, key, value in ((128, 192, 128), (64, 256, 256))
+)
 
 
 @pytest.fixture
@@ -68,19 +73,27 @@ def test_pieces_in_either_form_equal_one_absorbed_piece(precise_path, in_pieces,
 def test_the_choice_of_a_form(first, start, listed, is_expanded):
     stop = jnp.arange(first, first + 5)[None] + 1
     indices, visible = jnp.tile(jnp.int32(listed), (1, 5, 1)), (0 * stop + start, stop)
-    assert (
-        Piece(None, indices, visible, np.zeros((1, 99)), None).is_cheaper_expanded() == is_expanded
-    )
+    piece = Piece(None, indices, visible, np.zeros((1, 99)), V32_MAPS)
+    assert piece.is_cheaper_expanded() == is_expanded
 
 
-@pytest.mark.parametrize(("lengths", "is_expanded"), [([14], True), ([16], False), ([16, 9], True)])
-def test_the_pairs_of_a_whole_piece_decide_its_form(lengths, is_expanded):
-    """With the top 3, a document of 14 has 105 pairs and lists 39; one of 16, 136 and 45."""
+@pytest.mark.parametrize(
+    ("maps", "lengths", "is_expanded"),
+    [
+        (V32_MAPS, [32], True),
+        (V32_MAPS, [40], False),
+        (V32_MAPS, [40, 20], True),
+        (GLM_MAPS, [32], False),
+        (GLM_MAPS, [24], True),
+    ],
+)
+def test_the_pairs_of_a_whole_piece_and_its_widths_decide_its_form(maps, lengths, is_expanded):
+    """A document of 32 with the top 8 is about as dense as one of 8,192 with the top 2,048."""
     start = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)[None]
     stop = np.arange(1, sum(lengths) + 1)[None]
-    rows = start[..., None] + np.arange(3)
+    rows = start[..., None] + np.arange(8)
     indices = jnp.where(rows < stop[..., None], rows, -1)
-    piece = Piece(None, indices, (jnp.int32(start), jnp.int32(stop)), np.zeros((1, 99)), None)
+    piece = Piece(None, indices, (jnp.int32(start), jnp.int32(stop)), np.zeros((1, 99)), maps)
     assert piece.is_cheaper_expanded() == is_expanded
 
 

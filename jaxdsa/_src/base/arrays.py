@@ -11,6 +11,11 @@ def fold_batch(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[2:])
 
 
+def made_in_order(x: jax.Array) -> jax.Array:
+    """For what a kernel takes transposed. XLA would make it so, with slow strided accesses."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def wide_type(dtype: Any) -> Any:
     """The type in which sums are kept."""
     return jnp.promote_types(dtype, jnp.float32)

@@ -66,7 +66,8 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
         names, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
     if stage == "sparse":
         recomputed = {"indexer_loss_terms"} if config.index_fp8 else set()
-        masked = NAMES - {"indexer_loss_terms"} | DENSE | {"indexer_loss_head_sums"}
+        targets = {"indexer_loss_head_sums", "sparse_attention_targets"}
+        masked = NAMES - {"indexer_loss_terms"} | DENSE | targets
         assert names == (NAMES if v4 else masked | recomputed)
     elif v4:
         assert names == NAMES - {"indexer_loss_gradients"} | DENSE_LOSS

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.arrays import made_in_order, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.ops import remat
@@ -168,7 +168,7 @@ def _backward(
     real = lse_of_keys != -jnp.inf
     if clear_padding:
         query, d_out = (jnp.where(real[..., None], x, 0) for x in (query, d_out))
-    delta = (d_out.astype(lse.dtype) * out).sum(axis=-1) - d_lse
+    delta = made_in_order((d_out.astype(lse.dtype) * out).sum(axis=-1)) - d_lse
     sink_weight = share(sinks[:, None], lse)
     d_sinks = -jnp.where(sink_weight == 0, 0, sink_weight * delta).sum(axis=1)
     given = d_out, lse, jnp.where(real, delta, 0)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.arrays import made_in_order, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.contracts.loss import LossBackend
@@ -20,8 +20,9 @@ from jaxdsa._src.ops.attention.core import AttentionOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
-# A piece may see so many times the rows that it lists, and still cost less with expanded heads.
-_BREAK_EVEN = 3
+# Fitted to V3.2's and GLM-5's layers. Gathering a listed row and adding its gradient cost as much
+# as so many more heads, and a masked head's channel costs as much as so many absorbed ones.
+_ROW_COST, _MASKED_COST = 64, 2
 _MOST_PAIRS = 2**29  # Of a mask. It grows with a piece's square, and has its room even if unused.
 _MOST_WEIGHTS = 2**31  # That the attention may store, on its way to the targets.
 
@@ -55,7 +56,13 @@ class Piece(NamedTuple):
         fits = (start == stop) | (stop - self.first_row() <= self.window)
         seen = (stop - start).astype(jnp.float32)
         listed = jnp.minimum(seen, rows.shape[2])
-        return ascends & fits.all() & (seen.sum() <= _BREAK_EVEN * listed.sum())
+        return ascends & fits.all() & (seen.sum() <= self.break_even * listed.sum())
+
+    @property
+    def break_even(self) -> float:
+        """The cost of an absorbed pair of a query and a row, over that of an expanded one."""
+        (row, heads, key), (latent, _, value) = self.maps.key.shape, self.maps.value.shape
+        return (heads + _ROW_COST) * (row + latent) / (_MASKED_COST * heads * (key + value))
 
     def first_row(self) -> jax.Array:
         """Of the window."""
@@ -179,8 +186,8 @@ class Expanded:
             window.ranges,
             d_values,
             found.lse,
-            delta - d_lse,
-            window.mask,
+            made_in_order(delta) - d_lse,
+            made_in_order(window.mask),
             scale=options.attention.scale,
             repeatable=options.attention.repeatable,
         )

@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
+from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
@@ -21,6 +23,7 @@ from jaxdsa._src.kernels.sm90.sparse.backward_p_ds import compute_p_ds
 from jaxdsa._src.kernels.sm90.sparse.forward import attend
 from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.sparse.targets import log_sums
 from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Selection
@@ -48,23 +51,14 @@ def forward(
     scale: float,
     value_dim: int,
 ) -> tuple[jax.Array, jax.Array]:
-    batch, tokens, heads, dim = query.shape
-    all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
-    splits = split_count(batch * all_heads // TILE, most_steps(selection) * TILE, 1)
+    batch, tokens, heads, _ = query.shape
+    splits = split_count(batch * pl.cdiv(heads, TILE), most_steps(selection) * TILE, 1)
     if tokens == 1 and splits > 1:  # Each split of the keys becomes a token.
         query, angles = jax.tree.map(lambda x: x.repeat(splits, axis=1), (query, inverse_angles))
         given = query, kv, _split(selection, splits), jnp.full_like(sinks, -jnp.inf), angles
         return merge_splits(*forward(*given, scale=scale, value_dim=value_dim), sinks)
-    out, lse = attend(
-        fold_and_pad(query, all_heads, all_dim),
-        fold_and_pad(kv, all_dim),
-        tile_selection(selection, kv.shape[1]),
-        pad_to(sinks, batch, all_heads),
-        None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim),
-        scale=scale,
-        value_dim=all_value_dim,
-    )
-    return unfold(out, (batch, tokens, heads, value_dim)), unfold(lse, (batch, tokens, heads))
+    rotation = None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim)
+    return _attend(query, kv, selection, sinks, rotation, value_dim, scale=scale)
 
 
 @launches_kernels
@@ -72,25 +66,36 @@ def forward_with_targets(
     query: jax.Array, kv: jax.Array, indices: jax.Array, *, scale: float, value_dim: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """It stores P, so that the targets need no second product of queries and keys."""
-    batch, tokens, heads, dim = query.shape
-    all_heads, all_dim, all_value_dim = _padded_sizes(heads, dim, value_dim)
-    out, lse, p, maxima = attend(
-        fold_and_pad(query, all_heads, all_dim),
-        fold_and_pad(kv, all_dim),
-        tile_selection(Selection(indices), kv.shape[1]),
-        jnp.full((batch, all_heads), -jnp.inf),
-        None,
-        scale=scale,
+    given = query, kv, Selection(indices), jnp.full((len(query), query.shape[2]), -jnp.inf), None
+    out, lse, p, maxima = _attend(*given, value_dim, scale=scale, stores_p=True)
+    tokens, heads = len(p), query.shape[2]
+    log2_sums = pad_to(fold_batch(lse), tokens, heads) * LOG2_E
+    weights = jnp.exp2(maxima[..., :heads] - log2_sums[:, None])
+    targets = log_sums(fold_batch(p), fold_batch(weights)).reshape(tokens, -1)
+    return out, lse, unfold(targets, indices.shape)
+
+
+def _attend(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    sinks: jax.Array,
+    rotation: Rotation | None,
+    value_dim: int,
+    **options: Any,
+) -> Any:
+    """The output and the LSE, and then, still padded, whatever else the kernel stores."""
+    heads, dim, all_value_dim = _padded_sizes(query.shape[2], query.shape[3], value_dim)
+    out, lse, *stored = attend(
+        fold_and_pad(query, heads, dim),
+        fold_and_pad(kv, dim),
+        tile_selection(selection, kv.shape[1]),
+        pad_to(sinks, len(sinks), heads),
+        rotation,
         value_dim=all_value_dim,
-        stores_p=True,
+        **options,
     )
-    weights = jax.lax.optimization_barrier(jnp.exp2(maxima - lse[:, None] * LOG2_E))
-    sums = (p * weights[..., None])[:, :, :heads].sum(axis=2).reshape(len(p), -1)
-    return (
-        unfold(out, (batch, tokens, heads, value_dim)),
-        unfold(lse, (batch, tokens, heads)),
-        unfold(jnp.log(sums), indices.shape),
-    )
+    return unfold(out, (*query.shape[:3], value_dim)), unfold(lse, query.shape[:3]), *stored
 
 
 @launches_kernels

@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.launch import pallas_kernel, round_up
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.sparse.pipeline import (
@@ -31,6 +31,7 @@ from jaxdsa._src.kernels.sm90.sparse.pipeline import (
     stage_of,
 )
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.sparse.targets import BLOCK_TILES
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -79,7 +80,7 @@ def attend(
 
     H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64. With `stores_p`, it also
     gives the listed tiles' P [N, tiles, H, 64] before normalisation, and the maxima that it is
-    relative to, in base 2. Tiles that a list does not use stay unwritten.
+    relative to, in base 2. Their N is padded for `log_sums`, and unused tiles stay unwritten.
     """
     tokens, heads, dim = query.shape
     blocks = persistent_blocks(tokens, heads)
@@ -149,7 +150,7 @@ def attend(
 
     shapes: list[Any] = [((tokens, heads, value_dim), (tokens, heads))]
     if stores_p:
-        per_tile = tokens, selection.ids.shape[1], heads
+        per_tile = round_up(tokens, BLOCK_TILES), selection.ids.shape[1], heads
         shapes += [((*per_tile, TILE), per_tile)]
     kinds = query.dtype, jnp.float32
     return pallas_kernel(
