@@ -33,11 +33,12 @@ NAMES = {
 SELECTING = {"indexer_scores", "indexer_select"}
 DENSE = {"dense_attention_forward", "dense_attention_dq", "dense_attention_dkv"}
 DENSE_LOSS = {"indexer_loss_head_sums", "indexer_loss_relu_gradients"}
+TARGETS = {"indexer_loss_head_sums", "sparse_attention_targets"}
 
 
 def kernels_in(traced):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    return {name for name in NAMES | DENSE | DENSE_LOSS if name in text}, text
+    return {name for name in NAMES | DENSE | DENSE_LOSS | TARGETS if name in text}, text
 
 
 @needs_new_jax
@@ -66,8 +67,7 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
         names, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
     if stage == "sparse":
         recomputed = {"indexer_loss_terms"} if config.index_fp8 else set()
-        targets = {"indexer_loss_head_sums", "sparse_attention_targets"}
-        masked = NAMES - {"indexer_loss_terms"} | DENSE | targets
+        masked = NAMES - {"indexer_loss_terms"} | DENSE | TARGETS
         assert names == (NAMES if v4 else masked | recomputed)
     elif v4:
         assert names == NAMES - {"indexer_loss_gradients"} | DENSE_LOSS
