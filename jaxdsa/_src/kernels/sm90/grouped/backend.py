@@ -28,7 +28,7 @@ from jaxdsa._src.sequence.selection import Selection, sort_rows
 WIDEST_HEAD, LARGEST_GROUP = 256, 64
 _SMALLEST_SHARED_BLOCK = 32  # Smaller ones would be mostly padding in `by_block`.
 _CHUNK_BYTES = 2_200_000_000
-_CACHED_BYTES, _SHORTEST_PART = 24_000_000, 4  # Of rows with their gradients, and in tiles.
+_CACHED_BYTES, _SHORTEST_PART = 24_000_000, 2  # Of rows with their gradients, and in tiles.
 
 
 def declines(dtype: Any, *, key_dim: int, value_dim: int, group: int) -> str | None:
@@ -96,7 +96,7 @@ def forward(
         own, queries, sink = chunk(number)
         queries = sizes.grouped(queries, sizes.dim)
         if sizes.block is None:
-            given = fold_batch(queries.swapaxes(0, 1)), *rows, _in_parts(own.rows(sizes.key_heads))
+            given = fold_batch(queries.swapaxes(0, 1)), *rows, _tiled(own.rows(sizes.key_heads))
             out, lse = (_by_query(x, sizes) for x in attend_by_query(*given, scale))
             out = out.mT
         else:
@@ -133,7 +133,7 @@ def backward(
     # Blocks take one part of all lists after another, so that the rows in use fit in L2.
     tiles = pl.cdiv(lists.slots, TILE)
     parts = max(min(6 * width * key.shape[1] // _CACHED_BYTES, tiles // _SHORTEST_PART), 1)
-    parts, tiles = (1, tiles) if repeatable else (parts, round_up(tiles, parts))
+    parts = 1 if repeatable else parts
 
     def run(number: jax.Array, d_kv: Scatter) -> jax.Array:
         own, queries, d_outs, lses, deltas = chunk(number)
@@ -180,11 +180,25 @@ def _chunks(arrays: Any, query_bytes: int) -> tuple[int, int, Callable[[jax.Arra
     return pl.cdiv(total, size), size, lambda number: jax.tree.map(lambda x: x[number], arrays)
 
 
-def _in_parts(ids: jax.Array, parts: int = 1) -> TiledSelection:
-    """[n, Hk, slots] in the order of the blocks: by key head, by part, and by query."""
-    ids = pad_to(ids, *ids.shape[:2], round_up(ids.shape[2], parts * TILE), fill=-1)
-    ids = jnp.moveaxis(ids.reshape(*ids.shape[:2], parts, -1), 0, 2)
-    return tile_selection(Selection(lax.collapse(ids, 0, 3)[None]), 2**31 - 1)
+def _tiled(ids: jax.Array) -> TiledSelection:
+    """[n, Hk, slots] in the order of the blocks: by key head, and then by query."""
+    return tile_selection(Selection(fold_batch(ids.swapaxes(0, 1))[None]), 2**31 - 1)
+
+
+def _in_parts(ids: jax.Array, parts: int) -> TiledSelection:
+    """With a span for each key head, part and query.
+
+    A part takes the tiles that end in one stretch of the rows. Any list is covered exactly once,
+    but only an ascending one stays within those stretches.
+    """
+    tiles, span = _tiled(ids)
+    last = tiles.max(axis=2)
+    low, high = last.min(where=last >= 0, initial=2**31 - 1), last.max()
+    part = jnp.where(last < 0, parts, (last - low) // (jnp.maximum(high - low, 0) // parts + 1))
+    before = (part[:, None] < jnp.arange(parts)[None, :, None]).sum(axis=2)
+    counts = jnp.diff(before, append=span[:, 1:])
+    spans = jnp.stack([span[:, :1] + before, counts], axis=2).reshape(ids.shape[1], -1, parts, 2)
+    return TiledSelection(tiles, spans.swapaxes(1, 2).reshape(-1, 2))
 
 
 def _by_query(x: jax.Array, sizes: _Sizes) -> jax.Array:

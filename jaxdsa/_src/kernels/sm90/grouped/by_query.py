@@ -96,10 +96,10 @@ def gradients_by_query(
 ) -> jax.Array:
     """Adds to [dK | dV], and gives dQᵀ [Hk * parts * n, D, G] in float32.
 
-    `per_query` are Q, dO, the LSE and delta [Hk, n, G, ...]. The selection has each list in parts.
+    `per_query` are Q, dO, the LSE and delta [Hk, n, G, ...]. Each part of a list has a span.
     """
     (key_heads, count, heads, dim), value_dim = per_query[0].shape, value.shape[1]
-    items, tiles, _ = selection.ids.shape
+    items, tiles = len(selection.span), selection.ids.shape[1]
 
     def grouped_attention_backward(
         inputs: list[Any], d_kv: Scatter, d_query: Ref, *scratch: Ref
@@ -107,10 +107,9 @@ def gradients_by_query(
         (*per_query, key, value, selection), item = inputs, lax.axis_index("block")
         keys, values, q_tile, do_tile, ds_tile, q_narrow, do_narrow, q_do_full = scratch
         mine = lax.div(item, items // key_heads), lax.rem(item, count)
-        (query, d_out, lse, delta), kv_tiles = (
-            [x.at[mine] for x in per_query],
-            KvTiles.of(selection, item),
-        )
+        query, d_out, lse, delta = (x.at[mine] for x in per_query)
+        own, span = selection.ids.at[mine[0] * count + mine[1]], selection.span
+        kv_tiles = KvTiles(own, first=span[item, 0], ranges=[], steps=span[item, 1])
         for source, *targets in (query, q_tile, q_narrow), (d_out, do_tile, do_narrow):
             for target in targets:
                 plgpu.copy_gmem_to_smem(source, target, q_do_full)
