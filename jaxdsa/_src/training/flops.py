@@ -30,7 +30,7 @@ def break_even(block: BlockConfig) -> int:
     """
     layer: Any = block.attention
     if not isinstance(block.attention, GroupedQueryAttentionConfig):
-        return 9 * layer.indexer.topk
+        return 8 * layer.indexer.topk
     group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
     if layer.head_dim > 128:
         cost = 163.0
