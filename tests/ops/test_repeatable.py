@@ -28,7 +28,9 @@ gpu = pytest.mark.gpu
 both_paths = pytest.mark.parametrize("path", [XLA, KERNELS], ids=["xla", "kernels"])
 
 
-@pytest.mark.parametrize(("heads", "slots", "widths"), [(3, 130, (576, 512)), (192, 9, (200, 40))])
+@pytest.mark.parametrize(
+    ("heads", "slots", "widths"), [(3, 130, (576, 512)), (96, 70, (200, 40)), (192, 9, (200, 40))]
+)
 def test_attention_is_right(path, heads, slots, widths):
     case = attention_case(path, 5, heads, slots, widths, rows=77, batch=2)
     check_attention(path, *case, repeatable=True)
@@ -57,8 +59,9 @@ def test_float16_keeps_updates_that_count_only_in_their_sum(half):
 
 @gpu
 @both_paths
-def test_attention_repeats_when_every_query_selects_one_key(path):
-    inputs, indices, cotangent, options = attention_case(path, 4096, 2, 70, rows=300)
+@pytest.mark.parametrize("heads", [2, 96])
+def test_attention_repeats_when_every_query_selects_one_key(path, heads):
+    inputs, indices, cotangent, options = attention_case(path, 4096, heads, 70, rows=300)
     indices[..., 0] = 0
     run = attention(jaxdsa, implementation=path.implementation, repeatable=True, **options)
     assert_same_bits(jax.jit(run), inputs, (indices,), cotangent)

@@ -149,6 +149,22 @@ def row_sums(stored):
     return lambda: both_steps(ptx, in_kernel), lambda: both_steps(twins, on_arrays)
 
 
+def counter():
+    """Each warpgroup counts once. The first wait ends with both, and the second gives up."""
+
+    def body(count):
+        ptx.count_up(count)
+        ptx.await_count(count, jnp.int32(2), 2**31)
+        ptx.await_count(count, jnp.int32(3), 1000)
+
+    def ours():
+        count = jax.new_ref(jnp.zeros(1, jnp.int32))
+        launch(body, warpgroups=2)(count)
+        return jax.freeze(count)
+
+    return ours, lambda: jnp.full(1, 2, jnp.int32)
+
+
 def histogram():
     digits, size = integers(-50, 2100, ptx.SCAN_TILE).astype(jnp.uint32), ptx.SCAN_TILE
 

@@ -67,7 +67,11 @@ def interpreter(monkeypatch):
 
 @pytest.mark.parametrize(
     ("path", "heads", "slots", "widths"),
-    [(KERNELS, 3, 270, (576, 512)), (KERNELS_FP16, 96, 65, (512, 512)), (KERNELS, 1, 1, (96, 64))],
+    [
+        (KERNELS, 3, 270, (576, 512)),
+        (KERNELS_FP16, 96, 200, (576, 512)),
+        (KERNELS, 130, 1, (96, 64)),
+    ],
 )
 def test_attention(path, heads, slots, widths):
     inputs, indices, cotangent, options = attention_case(path, 3, heads, slots, widths)
@@ -107,8 +111,9 @@ def test_the_targets_and_scores_found_on_the_way():
     check_scores(KERNELS, 20)
 
 
-def test_a_query_with_no_key_may_hold_nan():
-    inputs, indices, cotangent, options = attention_case(KERNELS, 3, 2, 5)
+@pytest.mark.parametrize("heads", [2, 96])
+def test_a_query_with_no_key_may_hold_nan(heads):
+    inputs, indices, cotangent, options = attention_case(KERNELS, 3, heads, 5)
     indices[0, 1] = -1
     want = in_float64(attention(reference, **options), inputs, (indices,), cotangent)
     inputs[0][0, 1] = cotangent[0][0, 1] = np.nan
@@ -127,11 +132,11 @@ def test_attention_to_more_rows_than_the_cache_holds(monkeypatch):
     from jaxdsa._src.kernels.sm90.sparse import locality
 
     monkeypatch.setattr(locality, "_CACHED_ELEMENTS", 1)
-    check_attention(KERNELS, *attention_case(KERNELS, 2, 3, 70, (320, 256)))
+    check_attention(KERNELS, *attention_case(KERNELS, 2, 96, 70, (320, 256)))
 
 
-@pytest.mark.parametrize("repeatable", [False, True])
-def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeatable):
+@pytest.mark.parametrize(("heads", "repeatable"), [(2, False), (2, True), (96, True)])
+def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, heads, repeatable):
     from jaxdsa._src.kernels.sm90.sparse import backend as sparse_attention
     from jaxdsa._src.kernels.sm90.sparse import locality
 
@@ -140,7 +145,7 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeata
     monkeypatch.setattr(sparse_attention, "_REPEATABLE_BYTES", 1)
     monkeypatch.setattr(sparse_attention, "sm_count", lambda: 3)
     (query, kv, _), indices, (d_out, delta), options = attention_case(
-        KERNELS, 2, 2, 5, rows=90, batch=2
+        KERNELS, 2, heads, 5, rows=90, batch=2
     )
     ranges = np.int32(
         [[[[3, 0], [9, 80]], [[70, 0], [10, 90]]], [[[80, 1], [0, 0]], [[83, 2], [0, 4]]]]
@@ -149,7 +154,7 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, repeata
 
     def both_passes(backend):
         out, lse = backend.forward(
-            query, jnp.asarray(kv), selection, normal(2, 2, 2), None, **options
+            query, jnp.asarray(kv), selection, normal(2, 2, heads), None, **options
         )
         return (
             out,

@@ -43,15 +43,16 @@ def best_rows(query, key, weights, first, token, topk):
     return first + np.sort(np.argsort(0 - scores, kind="stable")[:topk])
 
 
-def test_attention_and_loss_with_queries_past_two_to_the_31():
-    tokens, rows, last = 29_184 + 3, 300, np.s_[:, -40:]
-    query, kv = whole_numbers(0, (1, tokens, 128, 576)), whole_numbers(1, (1, rows, 576))
+@pytest.mark.parametrize("heads", [64, 128])
+def test_attention_and_loss_with_queries_past_two_to_the_31(heads):
+    tokens, rows, last = 29_184 * 128 // heads + 3, 300, np.s_[:, -40:]
+    query, kv = whole_numbers(0, (1, tokens, heads, 576)), whole_numbers(1, (1, rows, 576))
     # The last tokens have rows of their own, so the reference needs no others.
     indices = np.random.default_rng(0).integers(0, 200, (1, tokens, 130), np.int32)
     indices[last] = 200 + indices[last] // 2
     cotangent = (
-        whole_numbers(2, (1, tokens, 128, 512)),
-        whole_numbers(3, (1, tokens, 128), jnp.float32),
+        whole_numbers(2, (1, tokens, heads, 512)),
+        whole_numbers(3, (1, tokens, heads), jnp.float32),
     )
 
     def tail(tree):
@@ -84,9 +85,10 @@ def test_attention_and_loss_with_queries_past_two_to_the_31():
     )
 
 
-def test_attention_with_keys_past_two_to_the_31():
+@pytest.mark.parametrize("heads", [3, 96])
+def test_attention_with_keys_past_two_to_the_31(heads):
     rows = 2**31 // 576 + 100
-    query, kv = whole_numbers(0, (1, 5, 3, 576)), whole_numbers(1, (1, rows, 576))
+    query, kv = whole_numbers(0, (1, 5, heads, 576)), whole_numbers(1, (1, rows, 576))
     indices = np.random.default_rng(0).integers(0, 90, (1, 5, 70), np.int32)
     cotangent, options = (query[..., :512], query[..., 0]), {"scale": 0.01, "value_dim": 512}
     ours = jax.jit(attention(jaxdsa, implementation="mosaic_gpu", **options))
@@ -97,9 +99,10 @@ def test_attention_with_keys_past_two_to_the_31():
     assert_close((results, (d_query, d_kv[:, -90:], None)), want, KERNELS.tolerance)
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(3, 512), (130, 576)])
+@pytest.mark.parametrize(("heads", "dim"), [(3, 512), (96, 576), (130, 576)])
 def test_attention_to_more_rows_than_the_cache_holds(heads, dim):
-    check_attention(KERNELS, *attention_case(KERNELS, 37, heads, 601, (dim, 512), rows=30_011))
+    """With more blocks than SMs, so that some wait for others."""
+    check_attention(KERNELS, *attention_case(KERNELS, 171, heads, 301, (dim, 512), rows=30_011))
 
 
 def test_selection_in_one_long_document():

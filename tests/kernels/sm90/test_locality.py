@@ -22,15 +22,15 @@ def lists(first_among, later_among):
 
 def test_lists_of_few_rows_fit_and_stay_as_they_are():
     indices = lists(5000, 9000)
-    selection, fit = plan(Selection(indices, maybe_shuffled=True))
-    assert fit.tolist() == [True, True]
+    selection, crowding = plan(Selection(indices, maybe_shuffled=True))
+    assert crowding.tolist() == [0, 0]
     np.testing.assert_array_equal(selection.indices, indices)
 
 
 def test_lists_are_sorted_if_some_do_not_fit():
     indices = lists(5000, ROWS)
-    selection, fit = plan(Selection(indices, maybe_shuffled=True))
-    assert fit.tolist() == [True, False]
+    selection, crowding = plan(Selection(indices, maybe_shuffled=True))
+    assert crowding.tolist() == [0, 2]
     np.testing.assert_array_equal(selection.indices, np.roll(np.sort(indices), -1, axis=-1))
 
 
@@ -41,18 +41,16 @@ def test_lists_known_to_ascend_need_no_branch():
 
 def test_ascending_lists_are_not_sorted_again():
     indices = np.sort(lists(ROWS, ROWS))
-    selection, fit = plan(Selection(indices, maybe_shuffled=True))
-    assert fit.tolist() == [False, False]
+    selection, crowding = plan(Selection(indices, maybe_shuffled=True))
+    assert crowding.tolist() == [2, 2]
     np.testing.assert_array_equal(selection.indices, indices)
 
 
-@pytest.mark.parametrize(
-    ("indices", "want"), [(None, [True, False]), (lists(9000, 9), [False] * 2)]
-)
+@pytest.mark.parametrize(("indices", "want"), [(None, [0, 1]), (lists(9000, 9), [1, 1])])
 def test_a_range_counts_by_its_length(indices, want):
     stop = 60 * np.arange(TOKENS, dtype=np.int32)[None]
-    _, fit = plan(Selection(indices, ((0 * stop, stop),), longest_ranges=(ROWS,)))
-    assert fit.tolist() == want
+    _, crowding = plan(Selection(indices, ((0 * stop, stop),), longest_ranges=(ROWS,)))
+    assert crowding.tolist() == want
 
 
 @pytest.mark.parametrize("ascending", [False, True])

@@ -27,9 +27,10 @@ from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, seg
 
 V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
 NAMES = {
-    *("sparse_attention_forward", "sparse_attention_p_ds", "sparse_attention_dq_dkv"),
+    *("sparse_attention_forward", "sparse_attention_backward"),
     *("indexer_scores", "indexer_select", "indexer_loss_terms", "indexer_loss_gradients"),
 }
+SPLIT_BACKWARD = {"sparse_attention_p_ds", "sparse_attention_dq_dkv"}
 SELECTING = {"indexer_scores", "indexer_select"}
 DENSE = {"dense_attention_forward", "dense_attention_dq", "dense_attention_dkv"}
 DENSE_LOSS = {"indexer_loss_head_sums", "indexer_loss_relu_gradients"}
@@ -38,7 +39,9 @@ TARGETS = {"indexer_loss_head_sums", "sparse_attention_targets"}
 
 def kernels_in(traced):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    return {name for name in NAMES | DENSE | DENSE_LOSS | TARGETS if name in text}, text
+    return {
+        name for name in NAMES | SPLIT_BACKWARD | DENSE | DENSE_LOSS | TARGETS if name in text
+    }, text
 
 
 @needs_new_jax
@@ -63,8 +66,11 @@ def test_a_published_layer_lowers_to_every_kernel(config, exchange, stage, dtype
     kind = CompressedSparseAttention if v4 else DeepSeekSparseAttention
     layer = nnx.eval_shape(lambda: kind(config, dtype=dtype, cp=cp, stage=stage, rngs=nnx.Rngs(0)))
     x = jax.ShapeDtypeStruct((1, 65_536, config.hidden_size), dtype)
-    with as_if_on(cp=4, heads=2):
+    with as_if_on(cp=4, heads=2 if exchange == "ring" else 1):
         names, text = kernels_in(jax.jit(results_and_gradients).trace(layer, x, x))
+    if exchange != "ring" and config is not GLM:  # A rank has 128 heads.
+        assert names >= SPLIT_BACKWARD and "sparse_attention_backward" not in names
+        names = names - SPLIT_BACKWARD | {"sparse_attention_backward"}
     if stage == "sparse":
         recomputed = {"indexer_loss_terms"} if config.index_fp8 else set()
         masked = NAMES - {"indexer_loss_terms"} | DENSE | TARGETS
@@ -159,7 +165,7 @@ def test_sorting_a_callers_lists_lowers_under_vmap_and_shard_map_in_64_bit_mode(
     run = jax.shard_map(jax.grad(total, (0, 1)), in_specs=by_token, out_specs=by_token)
     with jax.enable_x64(True), as_if_on(cp=4):
         traced = jax.jit(jax.vmap(run)).trace(
-            jax.ShapeDtypeStruct((2, 1, tokens, 3, 576), jnp.bfloat16),
+            jax.ShapeDtypeStruct((2, 1, tokens, 96, 576), jnp.bfloat16),
             jax.ShapeDtypeStruct((2, 1, tokens, 576), jnp.bfloat16),
             jax.ShapeDtypeStruct((2, 1, tokens, 70), jnp.int64),
         )
@@ -174,7 +180,8 @@ def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
     gradient = jax.grad(lambda layer, x: layer(x)[1].indexer_loss.sum(), (0, 1))
     with as_if_on():
         text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
-    assert re.search("indexer_loss_(relu_)?gradients", text) and "sparse_attention_p_ds" not in text
+    assert re.search("indexer_loss_(relu_)?gradients", text)
+    assert "sparse_attention_backward" not in text
 
 
 @needs_new_jax

@@ -15,6 +15,7 @@ from jaxdsa._src.kernels.sm90.ptx.copies import (
     mbarriers,
     tma_add,
 )
+from jaxdsa._src.kernels.sm90.ptx.counters import await_count, count_up
 from jaxdsa._src.kernels.sm90.ptx.registers import (
     keep_columns,
     mask_by_bits,
@@ -44,8 +45,10 @@ __all__ = [
     "SCAN_TILE",
     "STRIPED",
     "atomic_add_rows",
+    "await_count",
     "bulk_load",
     "bulk_store",
+    "count_up",
     "cp_async_arrive",
     "cp_async_wait",
     "gather_rows",

@@ -9,6 +9,8 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
+ONE_THREAD = """.reg .b32 thread; .reg .pred one;
+    mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
 
 
 def assemble(text: str, constraints: str, operands: list[Any], returns: str = "!llvm.void") -> Any:

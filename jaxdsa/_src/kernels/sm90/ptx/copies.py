@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import READ_ONLY, Ref
 from jaxdsa._src.kernels.sm90.ptx.assembly import (
+    ONE_THREAD,
     SCALAR,
     address_of,
     assemble,
@@ -19,8 +20,6 @@ from jaxdsa._src.kernels.sm90.tiles import SWIZZLED, TILE
 
 # Data that is read once or twice must not push the keys, or their gradients, out of L2.
 _EVICT_FIRST = ".reg .b64 passing; createpolicy.fractional.L2::evict_first.b64 passing, 1.0;"
-_ONE_THREAD = """.reg .b32 thread; .reg .pred one;
-    mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 one, thread, 0;"""
 # Of `gather_rows`'s ids. Eight lanes share a row, to read whole 128-byte lines.
 GATHER_LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((TILE,), (TILE // 4,), (4,), (1,))),
@@ -90,7 +89,7 @@ def bulk_store(source: Ref, target: Ref) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def send(_: Any, source_ref: Any, target: Any) -> None:
         assemble(
-            f"""{_ONE_THREAD} {_EVICT_FIRST}
+            f"""{ONE_THREAD} {_EVICT_FIRST}
             @one cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint
             [$0], [$1], {128 * source.shape[0]}, passing; cp.async.bulk.commit_group;""",
             "l,r",
@@ -107,7 +106,7 @@ def bulk_load(source: Ref, target: Ref, barriers: Ref, number: jax.Array) -> Non
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, plgpu.RefType(SWIZZLED), plgpu.RefType()))
     def fetch(_: Any, *refs: Any) -> None:
         assemble(
-            f"""{_ONE_THREAD} {_EVICT_FIRST} @one mbarrier.expect_tx.shared.b64 [$2], {size};
+            f"""{ONE_THREAD} {_EVICT_FIRST} @one mbarrier.expect_tx.shared.b64 [$2], {size};
             @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
             [$1], [$0], {size}, [$2], passing;""",
             "l,r,r",

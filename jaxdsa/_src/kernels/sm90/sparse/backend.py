@@ -18,10 +18,11 @@ from jaxdsa._src.kernels.common.launch import (
 )
 from jaxdsa._src.kernels.sm90.kv_tiles import most_steps, tile_selection
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
-from jaxdsa._src.kernels.sm90.sparse.backward_dq_dkv import accumulate_dq_dkv, head_groups
+from jaxdsa._src.kernels.sm90.sparse.backward_dq_dkv import BLOCK_HEADS, accumulate_dq_dkv
+from jaxdsa._src.kernels.sm90.sparse.backward_fused import fused_gradients
 from jaxdsa._src.kernels.sm90.sparse.backward_p_ds import compute_p_ds
 from jaxdsa._src.kernels.sm90.sparse.forward import attend
-from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
+from jaxdsa._src.kernels.sm90.sparse.locality import Pace, plan_for_cache
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.sparse.targets import log_sums
 from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
@@ -30,6 +31,7 @@ from jaxdsa._src.sequence.selection import Selection
 
 WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a block's SMEM and registers.
 # Room for the P and dS of one chunk of tokens, and with repeatable sums for its dKV tiles too.
+# The fused kernel takes the same chunks, so that each has a guess of its own about the cache.
 _P_DS_BYTES, _REPEATABLE_BYTES = 1_200_000_000, 3_600_000_000
 
 
@@ -121,13 +123,16 @@ def backward(
     lse, delta = fold_and_pad(lse, heads, fill=jnp.inf), fold_and_pad(delta, heads)
 
     steps, wave = most_steps(selection), max(1, sm_count() * TILE // heads)
-    slot_bytes = 4 * heads + repeatable * 2 * dim * head_groups(heads)
+    # Two kernels add each key's gradient once for 128 heads. One kernel has room for only 64.
+    fuses = heads % BLOCK_HEADS != 0
+    groups = heads // (TILE if fuses else BLOCK_HEADS)
+    slot_bytes = 4 * heads + repeatable * 2 * dim * groups
     room = _REPEATABLE_BYTES if repeatable else _P_DS_BYTES
     waves = max(1, room // (slot_bytes * steps * TILE * wave))
     tokens_at_once = min(waves * wave, len(query))
     chunks = -(-len(query) // tokens_at_once)
     middles = jnp.arange(chunks) * tokens_at_once + tokens_at_once // 2
-    selection, rows_fit = plan_for_cache(selection, kv_shape[1], dim, middles)
+    selection, crowding = plan_for_cache(selection, kv_shape[1], dim, middles)
     tiled = tile_selection(selection, kv_shape[1])
     d_query = jax.new_ref(lax.empty(query.shape, query.dtype))
     do_dot_o = jax.new_ref(jnp.zeros(delta.shape, delta.dtype))
@@ -135,13 +140,16 @@ def backward(
     def run_chunk(chunk: jax.Array, d_kv: Scatter) -> None:
         inputs, first = (query, kv, tiled, d_out, rotation), chunk * tokens_at_once
         softmax = out, lse, delta, do_dot_o
-        p_ds = compute_p_ds(
-            *inputs, *softmax, first, num_tokens=tokens_at_once, steps=steps, scale=scale
-        )
-        # Repeatable sums keep no rows in L2 that the slices could compete for.
-        accumulate_dq_dkv(*inputs, p_ds, first, rows_fit[chunk] | repeatable, d_query, d_kv)
+        sizes: Any = {"num_tokens": tokens_at_once, "steps": steps, "scale": scale}
+        # Repeatable sums keep no gradients in L2.
+        pace = Pace.new(crowding[chunk] * (not repeatable))
+        if fuses:
+            fused_gradients(*inputs, *softmax, first, pace, d_query, d_kv, **sizes)
+        else:
+            p_ds = compute_p_ds(*inputs, *softmax, first, **sizes)
+            accumulate_dq_dkv(*inputs, p_ds, first, pace, d_query, d_kv)
 
-    tiles = tokens_at_once * head_groups(heads) * steps
+    tiles = tokens_at_once * groups * steps
     d_kv, _ = scatter_add_rows(kv, run_chunk, chunks, tiles, repeatable)
     return (
         unfold(jax.freeze(d_query), query_shape),

@@ -1,6 +1,6 @@
 """Sparse attention, second backward kernel: dQ = dS K and dKV = dSᵀ Q + Pᵀ dO.
 
-A block takes one token and a slice of the channels, which leaves room for 128 heads.
+A block takes 128 heads of one token, and a slice of the channels, which leaves room for them.
 
 - Warpgroup 2 loads Q and dO by TMA, gathers the KV tiles, and accumulates dQ.
 - Warpgroups 0 and 1 ping-pong over the KV tiles: one computes dKV while the other scatters its own.
@@ -22,6 +22,7 @@ from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.sm90.scatter import Scatter
+from jaxdsa._src.kernels.sm90.sparse.locality import Pace
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.tiles import (
     ACC_LAYOUT,
@@ -37,7 +38,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
 )
 
 _STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
-_SHORT_MAINLOOP, _WIDE_SLICE = 16, 4 * TILE  # In steps, and in channels.
+BLOCK_HEADS = 2 * TILE
 
 
 class _Smem(NamedTuple):
@@ -51,11 +52,6 @@ class _Smem(NamedTuple):
     p_ds_empty: Ref
 
 
-def head_groups(heads: int) -> int:
-    """How many updates each selected key gets."""
-    return heads // (2 * TILE if heads % (2 * TILE) == 0 else TILE)
-
-
 def accumulate_dq_dkv(
     query: jax.Array,
     kv: jax.Array,
@@ -64,21 +60,17 @@ def accumulate_dq_dkv(
     rotation: Rotation | None,
     p_ds: jax.Array,
     first_token: jax.Array,
-    side_by_side: jax.Array,
+    pace: Pace,
     d_query: Ref,
     d_kv: Scatter,
 ) -> None:
     """For the queries that `p_ds` covers, writes `d_query` and adds to `d_kv`.
 
-    Slices that run `side_by_side` share P and dS in L2. One after another, they need less of it for
-    KV and dKV.
+    Until the rows would fill L2 twice, the slices run side by side, and share P and dS there. Then
+    they run one after another, and need less of it for KV and dKV.
     """
     tokens, heads, dim = query.shape
-    groups = head_groups(heads)
-    block_heads = heads // groups
-    # With a short mainloop the prologue dominates, so it takes fewer, wider slices where they fit.
-    wide = p_ds.shape[1] <= _SHORT_MAINLOOP and block_heads == TILE and dim % _WIDE_SLICE == 0
-    width = _WIDE_SLICE if wide else slice_width(dim)
+    groups, width = heads // BLOCK_HEADS, slice_width(dim)
     slices = dim // width
 
     def sparse_attention_dq_dkv(
@@ -88,7 +80,8 @@ def accumulate_dq_dkv(
         d_out: Ref,
         rotation: Rotation | None,
         p_ds: Ref,
-        plan: Ref,
+        first: Ref,
+        pace: Pace,
         d_query: Ref,
         d_kv: Scatter,
         *scratch: Ref,
@@ -97,10 +90,12 @@ def accumulate_dq_dkv(
         ptx.init_mbarriers(smem.p_ds_full)
         items = p_ds.shape[0] * groups
         together, apart = block_coordinates(items, slices), block_coordinates(slices, items)[::-1]
-        item, part = (jnp.where(plan[1] == 1, *pair) for pair in zip(together, apart, strict=True))
+        item, part = (
+            jnp.where(pace.crowding[0] < 2, *x) for x in zip(together, apart, strict=True)
+        )
         local, group = lax.div(item, groups), lax.rem(item, groups)
         first_tile = item * p_ds.shape[1]
-        token, group = plan[0] + local, pl.ds(group * block_heads, block_heads)
+        token, group = first[0] + local, pl.ds(group * BLOCK_HEADS, BLOCK_HEADS)
         channels = pl.ds(part * width, width)
 
         @pl.when(token < tokens)
@@ -109,8 +104,7 @@ def accumulate_dq_dkv(
 
             @pl.when(warpgroup == _STAGES)
             def _() -> None:
-                if not wide:  # Else all three warpgroups have accumulators of one size.
-                    plgpu.set_max_registers(232, action="increase")
+                plgpu.set_max_registers(232, action="increase")
 
                 @pl.when(kv_tiles.steps > 0)
                 def _() -> None:
@@ -120,12 +114,12 @@ def accumulate_dq_dkv(
                             source.at[token, group, channels], target, smem.q_do_full
                         )
 
+                pace.await_earlier_waves(stragglers=8)
                 _dq_mainloop(kv.at[:, channels], d_query.at[token, group, channels], kv_tiles, smem)
 
             @pl.when(warpgroup < _STAGES)
             def _() -> None:
-                if not wide:
-                    plgpu.set_max_registers(136, action="decrease")
+                plgpu.set_max_registers(136, action="decrease")
                 mine = p_ds.at[local, :, :, group]
 
                 @pl.when(warpgroup < kv_tiles.steps)
@@ -140,14 +134,15 @@ def accumulate_dq_dkv(
 
                     _dkv_mainloop(mine, add, kv_tiles, smem, warpgroup)
 
-    plan = jnp.stack([first_token, side_by_side.astype(first_token.dtype)])
+        pl.when(warpgroup == _STAGES)(pace.finish)
+
     pallas_kernel(
         sparse_attention_dq_dkv,
         scratch_types=_Smem(
-            query=swizzled_smem((block_heads, width), query.dtype),
-            d_out=swizzled_smem((block_heads, width), query.dtype),
+            query=swizzled_smem((BLOCK_HEADS, width), query.dtype),
+            d_out=swizzled_smem((BLOCK_HEADS, width), query.dtype),
             keys=swizzled_smem((_STAGES * TILE, width), query.dtype),
-            p_ds=swizzled_smem((_STAGES, 2, block_heads, TILE), query.dtype),
+            p_ds=swizzled_smem((_STAGES, 2, BLOCK_HEADS, TILE), query.dtype),
             q_do_full=plgpu.Barrier(num_arrivals=2),
             do_rotated=plgpu.Barrier(),
             p_ds_full=ptx.mbarriers(_STAGES),
@@ -158,7 +153,7 @@ def accumulate_dq_dkv(
         num_threads=_STAGES + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(query, kv, selection, d_out, rotation, p_ds, plan, d_query, d_kv)
+    )(query, kv, selection, d_out, rotation, p_ds, first_token.reshape(1), pace, d_query, d_kv)
 
 
 def _dq_mainloop(kv: Ref, d_query: Ref, kv_tiles: KvTiles, smem: _Smem) -> None:
