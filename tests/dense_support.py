@@ -7,6 +7,7 @@ import numpy as np
 import jaxdsa
 from jaxdsa import reference
 from jaxdsa._src.ops.dense.core import dense_options
+from jaxdsa._src.sequence import bits
 from tests.support import assert_close, in_float64, normal, with_gradients
 
 
@@ -52,9 +53,10 @@ def check_masked(path, tokens, rows, widths):
     @jax.jit
     def ours(*inputs):
         given, sinks = (*inputs, (0 * stop, stop)), jnp.full((2, 1), -jnp.inf)
-        out, lse = backend.forward(*given, sinks, mask, scale=0.1)
+        words = bits.pack(mask)
+        out, lse = backend.forward(*given, sinks, words, scale=0.1)
         delta = (out.astype(jnp.float32) * d_out).sum(axis=-1)
-        return out, backend.backward(*given, d_out, lse, delta, mask, scale=0.1, repeatable=False)
+        return out, backend.backward(*given, d_out, lse, delta, words, scale=0.1, repeatable=False)
 
     @with_gradients
     def formula(query, key, value):

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from jaxdsa._src.ops.attention.core import attention_options
+from jaxdsa._src.ops.loss.core import loss_options
 from jaxdsa._src.ops.topk.core import select_rows, topk_options
 from jaxdsa._src.parallel.context import run_sharded
-from tests.support import KERNELS, attention_case, index_case, segments
+from jaxdsa._src.sequence import bits
+from tests.support import KERNELS, attention_case, index_case, normal, segments
 
 
 def check_targets(path, tokens, heads, slots, widths=(24, 16)):
@@ -42,6 +44,20 @@ def check_scores(path, tokens):
 )
 def test_targets(heads, slots, widths):
     check_targets(KERNELS, 301, heads, slots, widths)
+
+
+def test_targets_under_a_mask(path):
+    """One key far outweighs the rest, and the mask hides it."""
+    query, key = (normal(n, 2, size, 3, 24, dtype=path.dtype) for n, size in enumerate((150, 601)))
+    stop, lse = np.tile(np.arange(452, 602, dtype=np.int32), (2, 1)), normal(2, 2, 150, 3)
+    mask = (normal(3, 2, 150, 601) > 0) & (np.arange(601) < stop[..., None])
+    key[:, 300], mask[..., 300] = 500, False
+    backend = loss_options((path.dtype,) * 2, 24, 8, 0.2, path.implementation, False).backend
+    given = query, key, (0 * stop, stop), lse, bits.pack(mask)
+    got = jax.jit(lambda *x: backend.patch_log_targets(*x, scale=0.2))(*given)
+    logits = 0.2 * np.einsum("bthd,bshd->btsh", np.float64(query), np.float64(key))
+    want = np.logaddexp.reduce(logits - lse[:, :, None], axis=3)
+    np.testing.assert_allclose(np.asarray(got)[mask], want[mask], atol=1e-4)
 
 
 def test_scores(path):

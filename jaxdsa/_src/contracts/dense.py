@@ -13,7 +13,8 @@ class DenseBackend(Protocol):
 
     Each query sees the rows `[start, stop)` of `ranges`, both [B, T], and neither falls from one
     query to the next. Rows that no query sees are finite, and so is all that `backward` is given
-    for a query with no rows, apart from its LSE. A `mask` [B, T, S] keeps some of those rows.
+    for a query with no rows, apart from its LSE. A `mask` [B, T, S], packed as in
+    `sequence/bits.py`, keeps some of those rows.
     """
 
     @property

@@ -12,6 +12,7 @@ from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.ops.attention.merge import Partial
 from jaxdsa._src.ops.blocks import fold_tiles, product, scan_queries
 from jaxdsa._src.ops.elementwise import xla as elementwise_xla
+from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, as_mask
 
 _TILE = 1024
@@ -124,7 +125,7 @@ def _masked_logits(
 ) -> jax.Array:
     seen = as_mask(ranges, len(keys))
     if mask is not None:
-        seen &= lax.dynamic_slice_in_dim(mask, first, len(keys), 1)
+        seen &= bits.unpack(mask, first + jnp.arange(len(keys)))
     return jnp.where(seen[:, None, None], scale * product("nkgd,skd->nkgs", query, keys), -jnp.inf)
 
 

@@ -18,6 +18,7 @@ from jaxdsa._src.contracts.dense import DenseBackend
 from jaxdsa._src.contracts.loss import LossBackend
 from jaxdsa._src.ops.attention.core import AttentionOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
+from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
 # Fitted to V3.2's and GLM-5's layers. Gathering a listed row and adding its gradient cost as much
@@ -136,17 +137,16 @@ class Absorbed:
 
 class _Window(NamedTuple):
     rows: jax.Array
-    slots: jax.Array  # The lists within it. An ignored entry lies past its end.
+    slots: jax.Array  # The lists within it.
     ranges: Ranges
     mask: jax.Array
 
     @classmethod
     def of(cls, piece: Piece) -> "_Window":
-        first, size, queries = piece.first_row(), piece.window, piece.query.shape[1]
-        slots = jnp.where(piece.indices < 0, size, piece.indices - first)
+        first, size = piece.first_row(), piece.window
+        slots = jnp.where(piece.indices < 0, -1, piece.indices - first)
         start, stop = (jnp.clip(bound - first, 0, size) for bound in piece.visible)
-        mask = jnp.zeros_like(slots, bool, (1, queries, size))
-        mask = mask.at[0, jnp.arange(queries)[:, None], slots[0]].set(True, mode="drop")
+        mask = bits.of_lists(slots, (start, stop), size)
         return cls(lax.dynamic_slice_in_dim(piece.kv, first, size, 1), slots, (start, stop), mask)
 
 
@@ -187,7 +187,7 @@ class Expanded:
             d_values,
             found.lse,
             made_in_order(delta) - d_lse,
-            made_in_order(window.mask),
+            window.mask,
             scale=options.attention.scale,
             repeatable=options.attention.repeatable,
         )

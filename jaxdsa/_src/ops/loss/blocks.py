@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.contracts.loss import LossBackend
+from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
 
@@ -68,7 +69,8 @@ class OverBlocks:
         scale: float,
     ) -> jax.Array:
         key = lax.collapse(key.reshape(*key.shape[:3], self.size, -1).swapaxes(2, 3), 1, 3)
-        mask = None if mask is None else mask.repeat(self.size, axis=2)
+        if mask is not None:
+            mask = bits.pack(bits.unpack(mask, jnp.arange(key.shape[1]) // self.size))
         terms = self.rows.patch_log_targets(query, key, self._spans(ranges), lse, mask, scale=scale)
         return jax.nn.logsumexp(self._by_block(terms), axis=3)
 

@@ -19,6 +19,7 @@ from jaxdsa._src.kernels.sm90.elementwise import backend as elementwise_kernels
 from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
 from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
+from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 
 WIDEST_HEAD = 256
@@ -91,7 +92,7 @@ def backward(
     ranges = fold_ranges(ranges, key.shape[1])
     splits = group_splits(query.shape[2] // key_heads, key_heads * rows // BLOCK)
     mask = pad_mask(mask)
-    given = operands, transposed_ranges(ranges, rows), None if mask is None else mask.mT, scale
+    given = operands, transposed_ranges(ranges, rows), jax.tree.map(bits.transpose, mask), scale
 
     if max(dim, value_dim) <= WIDEST_WITH_DQ and not repeatable:
         sums = jax.new_ref(jnp.zeros(operands.query.shape, jnp.float32))
@@ -130,9 +131,8 @@ def fold(x: jax.Array, multiple: int = BLOCK) -> jax.Array:
 def pad_mask(mask: jax.Array | None, multiple: int = BLOCK) -> jax.Array | None:
     if mask is None:
         return None
-    return pad_to(
-        mask, len(mask), round_up(mask.shape[1], BLOCK), round_up(mask.shape[2], multiple)
-    )
+    batch, tokens, words = mask.shape
+    return pad_to(mask, batch, round_up(tokens, BLOCK), round_up(words, multiple // bits.WORD))
 
 
 def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -153,12 +153,12 @@ def _step(
     sums: dict[str, Ref],
     scale: float,
 ) -> None:
+    masked = walk.masker(walk.tile(walked), TILE, consumer)
     (query, lse), (key, *value) = smem.queries.wait(step), smem.own.at(walk.anew(consumer, step))
     (d_out, delta), dtype = smem.d_outs.at(step), query.dtype
 
     def probabilities(s: jax.Array) -> jax.Array:
-        s = walk.masked(s, walk.tile(walked), consumer)
-        return jnp.exp2(s * (scale * LOG2_E) - by_column(lse))
+        return jnp.exp2(masked(s) * (scale * LOG2_E) - by_column(lse))
 
     def side_by_side(s: Ref, dp: Ref) -> tuple[jax.Array, jax.Array]:
         plgpu.wgmma(s, key, transposed(query))

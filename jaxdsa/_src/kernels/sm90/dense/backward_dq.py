@@ -109,6 +109,7 @@ def _mainloop(
     def accumulate(dq: Ref) -> jax.Array:
         @pl.loop(0, walk.steps)
         def _(step: jax.Array) -> None:
+            masked = walk.masker(walk.tile(step), tile, consumer)
             (key,), (query, d_out) = smem.keys.wait(step), smem.own.at(walk.anew(consumer, step))
 
             def ds_of(s: Ref, dp: Ref) -> jax.Array:
@@ -116,8 +117,7 @@ def _mainloop(
                 plgpu.wgmma(s, query, transposed(key))
                 plgpu.wgmma(dp, d_out, transposed(*smem.values.wait(step)))
                 plgpu.barrier_arrive(smem.turn.at[1 - consumer])
-                s = plgpu.wgmma_accumulator_load(s, wait_n=1)
-                s = walk.masked(s, walk.tile(step), consumer)
+                s = masked(plgpu.wgmma_accumulator_load(s, wait_n=1))
                 p, dp = jnp.exp2(s * (scale * LOG2_E) - across_columns(lse, tile)), dp[...]
                 smem.values.release(step)
                 return (p * (dp - across_columns(delta, tile))).astype(key.dtype)

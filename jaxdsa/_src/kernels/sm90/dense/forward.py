@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.sm90.dense.schedule import Masker, Schedule, Walk
 from jaxdsa._src.kernels.sm90.stages import (
     BLOCK,
     CONSUMERS,
@@ -147,20 +147,21 @@ def _mainloop(
         (key,), query = keys.at(step), smem.query.at[walk.anew(consumer, step)]
         return [(query.at[i], transposed(key.at[:, _slice(i)])) for i in range(dim // TILE)]
 
-    def softmax_step(before: Softmax, s: jax.Array, step: jax.Array) -> Any:
+    def softmax_step(before: Softmax, s: jax.Array, step: jax.Array, masked: Masker) -> Any:
         keys.release(step)
-        results = before.step(walk.masked(s, walk.tile(step), consumer), scale)
+        results = before.step(masked(s), scale)
         # Without a branch here, ptxas would wait for P V before the softmax.
         pl.when(step + 1 < walk.steps)(lambda: keys.arrival(step + 1))
         return results
 
     def one_step(step: jax.Array, carry: Any) -> Any:
-        o, p, before = carry
+        (o, p, before), masked = carry, walk.masker(walk.tile(step), tile, consumer)
 
         def with_s(s: Ref) -> Any:
             def with_o(state: Any) -> None:
                 plgpu.wgmma(state[0], p, *values.wait(step - 1))
-                results = softmax_step(before, plgpu.wgmma_accumulator_load(s, wait_n=1), step)
+                logits = plgpu.wgmma_accumulator_load(s, wait_n=1)
+                results = softmax_step(before, logits, step, masked)
                 for ref, result in zip(state[1:], jax.tree.leaves(results), strict=True):
                     ref[...] = result
 
@@ -174,8 +175,9 @@ def _mainloop(
         return o * across_columns(rescale, value_dim), following.astype(dtype), Softmax(top, total)
 
     first = jnp.int32(0)
+    masked = walk.masker(walk.tile(first), tile, consumer)
     keys.arrival(first)
-    softmax, p, _ = softmax_step(Softmax.empty(), wgmma_sum(operands_of_s(first)), first)
+    softmax, p, _ = softmax_step(Softmax.empty(), wgmma_sum(operands_of_s(first)), first, masked)
     start = full((TILE, value_dim), 0, ACC_LAYOUT), p.astype(dtype), softmax
     o, p, softmax = lax.fori_loop(1, walk.steps, one_step, start)
     o = wgmma_sum([(p, *values.wait(walk.steps - 1))], plus=o)

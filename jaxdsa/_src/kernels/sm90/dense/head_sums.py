@@ -77,6 +77,8 @@ def sum_over_heads(
             keys.drain(key_heads * _HALVES)
 
         def consume(consumer: jax.Array) -> None:
+            maskers = [walk.masker(first_tile + half, BLOCK, consumer) for half in range(_HALVES)]
+
             def add_head(head: jax.Array, sums: list[Any]) -> list[Any]:
                 own = (x.at[pl.ds(consumer * TILE, TILE)] for x in queries.wait(head))
                 (query, vector), member = own, lax.rem(head, group)
@@ -91,7 +93,7 @@ def sum_over_heads(
                     if scale is None:
                         sums[half] += jnp.maximum(s, 0.0) * across_columns(value, BLOCK)
                     else:  # A hidden key must not set the maximum.
-                        s = walk.masked(s, first_tile + half, consumer)
+                        s = maskers[half](s)
                         sums[half] = _add_exponentials(sums[half], s, scale * LOG2_E, value)
                     # Or this work would be put off past the next WGMMA, and S would spill.
                     sums[half] = lax.optimization_barrier(sums[half])

@@ -3,6 +3,7 @@
 Rows are queries and columns keys, or the other way round. Each row sees one range of columns.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.stages import BLOCK
 from jaxdsa._src.kernels.sm90.tiles import PER_ROW, TILE, load_small, sm_count
+from jaxdsa._src.sequence.bits import WORD
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 
-_WORD = 32
+Masker = Callable[[jax.Array], jax.Array]
 
 
 def transposed_ranges(ranges: Ranges, columns: int) -> Ranges:
@@ -32,11 +35,13 @@ class Schedule(NamedTuple):
     stop: Any
     # [blocks, 5], longest first: the block, its tiles' range, and that of those with no mask.
     blocks: Any
-    bits: Any  # int32 [rows, a batch row's columns / 32]: a mask within the ranges, or None.
+    # int32 [a batch row's columns / 32, rows]: a mask within the ranges, or None. Rows come last,
+    # so that a warp's load touches one cache line. With eight, the backward pass is a third slower.
+    bits: Any
 
     @classmethod
     def of(cls, ranges: Ranges, tile: int, mask: jax.Array | None = None) -> "Schedule":
-        """`mask` is [B, rows, columns], before the batch is folded into both."""
+        """`mask` is [B, rows, columns / 32], before the batch is folded into both."""
         starts, stops = (bound.reshape(-1, BLOCK) for bound in ranges)
         sees = starts < stops
         end = pl.cdiv(jnp.where(sees, stops, 1).max(axis=1), tile)
@@ -46,23 +51,22 @@ class Schedule(NamedTuple):
         if mask is not None:
             unmasked = _whole_tiles(mask, tile)
         blocks = jnp.stack([jnp.arange(len(starts)), first, end, *unmasked], axis=1)
-        return cls(*ranges, blocks[jnp.argsort(first - end)], jax.tree.map(_as_bits, mask))
+        return cls(
+            *ranges,
+            blocks[jnp.argsort(first - end)],
+            jax.tree.map(lambda x: fold_batch(x).T, mask),
+        )
 
 
 def _whole_tiles(mask: jax.Array, tile: int) -> Ranges:
     """For each block, the first run of tiles that the mask keeps whole."""
-    batch, rows, columns = mask.shape
-    is_whole = mask.reshape(batch, rows // BLOCK, BLOCK, -1, tile).all(axis=(2, 4))
-    number, tiles = lax.broadcasted_iota(jnp.int32, is_whole.shape, 2), columns // tile
+    batch, rows, _ = mask.shape
+    is_whole = (mask == -1).reshape(batch, rows // BLOCK, BLOCK, -1, tile // WORD).all(axis=(2, 4))
+    number, tiles = lax.broadcasted_iota(jnp.int32, is_whole.shape, 2), is_whole.shape[2]
     low = number.min(axis=2, where=is_whole, initial=tiles)
     high = number.min(axis=2, where=~is_whole & (number > low[..., None]), initial=tiles)
     earlier = first_rows(batch, tiles)
     return (low + earlier).ravel(), (high + earlier).ravel()
-
-
-def _as_bits(mask: jax.Array) -> jax.Array:
-    flags = mask.reshape(-1, mask.shape[2] // _WORD, _WORD).astype(jnp.int32)
-    return (flags << jnp.arange(_WORD)[None, None]).sum(axis=2)
 
 
 class Walk(NamedTuple):
@@ -97,16 +101,22 @@ class Walk(NamedTuple):
         """The same index. Known to be constant, its WGMMAs' descriptors would fill registers."""
         return index + lax.shift_right_logical(self.block + step, 31)
 
-    def masked(self, s: jax.Array, tile: jax.Array, consumer: Any) -> jax.Array:
-        """S with -inf outside each row's range, or its mask."""
+    def masker(self, tile: jax.Array, width: int, consumer: Any) -> Masker:
+        """What gives S -inf outside each row's range, or its mask.
 
-        def mask() -> jax.Array:
-            if (bits := self.schedule.bits) is not None:
-                count, rows = s.shape[1] // _WORD, self.rows(consumer)
-                first = lax.rem(tile * count, bits.shape[1])
-                words = [load_small(bits.at[rows, first + n], PER_ROW) for n in range(count)]
+        Call it before the WGMMA, under which the mask's words then arrive.
+        """
+        rows, words = self.rows(consumer), []
+        if (bits := self.schedule.bits) is not None:
+            first = lax.rem(tile * (width // WORD), bits.shape[0])
+            words = [load_small(bits.at[first + n, rows], PER_ROW) for n in range(width // WORD)]
+
+        def mask(s: jax.Array) -> jax.Array:
+            if words:
                 return ptx.mask_by_bits(s, *words)
-            bounds = (load_small(x.at[self.rows(consumer)], PER_ROW) for x in self.schedule[:2])
-            return ptx.mask_logits(s, *(bound - tile * s.shape[1] for bound in bounds))
+            bounds = (load_small(x.at[rows], PER_ROW) for x in self.schedule[:2])
+            return ptx.mask_logits(s, *(bound - tile * width for bound in bounds))
 
-        return lax.cond((tile < self.unmasked[0]) | (tile >= self.unmasked[1]), mask, lambda: s)
+        return lambda s: lax.cond(
+            (tile < self.unmasked[0]) | (tile >= self.unmasked[1]), mask, lambda s: s, s
+        )
