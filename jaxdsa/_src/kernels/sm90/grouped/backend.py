@@ -191,6 +191,8 @@ def _in_parts(ids: jax.Array, parts: int) -> TiledSelection:
     A part takes the tiles that end in one stretch of the rows. Any list is covered exactly once,
     but only an ascending one stays within those stretches.
     """
+    if parts == 1:
+        return _tiled(ids)
     tiles, span = _tiled(ids)
     last = tiles.max(axis=2)
     low, high = last.min(where=last >= 0, initial=2**31 - 1), last.max()
