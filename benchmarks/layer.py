@@ -75,7 +75,7 @@ def main(cases=CASES):
             compared = slice(2 if stage == "warmup" else 3)  # It holds the weights still.
             got = of_first_tokens(run, *arguments)
             error = max(check(got[compared], want[compared], TWO_RUNS_TOLERANCE))
-            time, size = milliseconds(run, *arguments), temporary_gigabytes(run)
+            time, size = milliseconds(run, *arguments, samples=9), temporary_gigabytes(run)
             report(f"{name}, {stage}", f"{time:8.1f} ms, {size:.1f} GB, {error:.2%} apart")
             if case.tokens == Case().tokens:
                 report_kernels(run, *arguments)

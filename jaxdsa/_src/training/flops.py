@@ -30,12 +30,12 @@ def break_even(block: BlockConfig) -> int:
     """
     layer: Any = block.attention
     if not isinstance(block.attention, GroupedQueryAttentionConfig):
-        return 8 * layer.indexer.topk
+        return 15 * layer.indexer.topk // 2
     group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
     if layer.head_dim > 128:
-        cost = 163.0
+        cost = 155.0
     else:  # The kernel for large blocks pads them to 128 rows.
-        cost = 17 + 1.4 * max(group, 8) * 128 / size if size >= 32 else 212
+        cost = 17 + 1.4 * max(group, 8) * 128 / size if size >= 32 else 205
     return int(round(2 * layer.indexer.topk * cost / group, -2))
 
 
