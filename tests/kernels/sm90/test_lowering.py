@@ -181,7 +181,7 @@ def test_the_indexers_loss_alone_needs_no_backward_attention(stage):
     with as_if_on():
         text = jax.jit(gradient).trace(layer, x).lower(lowering_platforms=("cuda",)).as_text()
     assert re.search("indexer_loss_(relu_)?gradients", text)
-    assert "sparse_attention_backward" not in text
+    assert "sparse_attention_backward" not in text and "sparse_attention_p_ds" not in text
 
 
 @needs_new_jax

@@ -36,6 +36,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
     block_coordinates,
     full,
     load_small,
+    rowsum_of_product,
     swizzled_smem,
     transposed,
     wgmma_sum,
@@ -204,9 +205,7 @@ def _prepare_do(smem: _Smem, half: int, rotation: Rotation | None, has_out: bool
     d_out, out = part.d_out.at[0], part.keys.at[0]
     for column in range(0, d_out.shape[1], TILE):
         if has_out:
-            tiles = (x.at[:, pl.ds(column, TILE)] for x in (d_out, out))
-            left, right = (plgpu.load(x, layout=ACC_LAYOUT).astype(jnp.float32) for x in tiles)
-            dot += plgpu.layout_cast((left * right).sum(axis=1), PER_ROW)
+            dot += rowsum_of_product(*(x.at[:, pl.ds(column, TILE)] for x in (d_out, out)))
         if rotation and (tile := (half * d_out.shape[1] + column) // TILE) in rotation.tiles:
             rotation.turn_in_place(d_out, tile, column)
     if has_out and half == 0:

@@ -35,6 +35,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
     across_columns,
     full,
     load_small,
+    rowsum_of_product,
     swizzled_smem,
     transposed,
 )
@@ -255,7 +256,7 @@ def _load_do(
         d_out = pipeline.part(count, part)
         if follows_out:
             pipeline.consumer_wait(count - 1, part)
-            dot += _rowsum_of_product(d_out, pipeline.part(count - 1, part))
+            dot += rowsum_of_product(d_out, pipeline.part(count - 1, part))
             pipeline.consumer_release(count - 1, part)
         for tile in rotation.tiles if rotation else ():
             if rotation and tile * TILE // pipeline.width == part:
@@ -264,11 +265,6 @@ def _load_do(
         fragments.append(plgpu.load(d_out, layout=ACC_LAYOUT))
         pipeline.consumer_release(count, part)
     return fragments, dot
-
-
-def _rowsum_of_product(*buffers: Ref) -> jax.Array:
-    left, right = (plgpu.load(x, layout=ACC_LAYOUT).astype(jnp.float32) for x in buffers)
-    return plgpu.layout_cast((left * right).sum(axis=1), PER_ROW)
 
 
 def _ds_mainloop(
