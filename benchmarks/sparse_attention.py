@@ -43,7 +43,7 @@ class Shape(NamedTuple):
 HEADLINE = Shape()
 SHAPES = (
     *(HEADLINE, Shape(heads=64), Shape(heads=16), Shape(keys=8192), Shape(keys=131_072)),
-    *(Shape(dim=512), Shape(heads=64, dim=512)),
+    *(Shape(dim=512), Shape(heads=64, dim=512), Shape(heads=64, keys=8192)),
 )
 
 
@@ -141,7 +141,9 @@ def sustained(function, *arguments, calls=100):
 def main():
     with Compiler() as compiler:
         cases = [(f"{shape}", shape, compile_passes(compiler, shape)) for shape in SHAPES]
-        cases += [("repeatable", HEADLINE, compile_passes(compiler, HEADLINE, repeatable=True))]
+        for shape in SHAPES[:2]:
+            programs = compile_passes(compiler, shape, repeatable=True)
+            cases.append((f"{shape}, repeatable", shape, programs))
     announce("sparse_mla: forward, backward, its temporaries, errors of output and gradients")
     for case in cases:
         time_passes(*case)

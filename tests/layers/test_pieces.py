@@ -108,4 +108,4 @@ def test_a_published_layer_holds_no_whole_absorbed_queries():
         assert max(x.size for x in used if hasattr(x, "size")) < 32_768 * 128 * 512 // 2
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(traced.out_info))
 
-    assert (kept_bytes(32_768) - kept_bytes(16_384)) / 16_384 <= 340 * 1024
+    assert (kept_bytes(32_768) - kept_bytes(16_384)) / 16_384 <= 275 * 1024

@@ -19,6 +19,7 @@ from jaxdsa._src.ops.latent.core import attend_to_selection
 from jaxdsa._src.ops.latent.forms import LatentOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.ops.loss.core import Teacher
+from jaxdsa._src.ops.remat import keeping_products
 from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.blocks import listed_rows
@@ -179,11 +180,12 @@ class LatentLayer(IndexedLayer):
         if config.q_lora_rank is None:
             query_latent, query = x, project(self.q_proj, x)
         else:
-            query_latent = self.q_a_layernorm(project(self.q_a_proj, x))
+            query_latent = _normalised(self.q_a_layernorm, project(self.q_a_proj, x))
             query = project(self.q_b_proj, query_latent)
         query = rotate_last(query.reshape(*x.shape[:2], *key_map.shape[1:]), angles)
         latent, shared = jnp.split(project(self.kv_a_proj_with_mqa, x), [len(value_map)], axis=-1)
-        kv = jnp.concatenate([self.kv_a_layernorm(latent), rotate_last(shared, angles)], axis=-1)
+        latent = _normalised(self.kv_a_layernorm, latent)
+        kv = jnp.concatenate([latent, rotate_last(shared, angles)], axis=-1)
         return Latents(query_latent, query, kv, HeadMaps(key_map, value_map))
 
     def _head_maps(self, shards: Shards, dtype: Any) -> tuple[jax.Array, jax.Array]:
@@ -195,6 +197,10 @@ class LatentLayer(IndexedLayer):
         # The shared channels pass through an identity: joining them on would copy all heads.
         passing = jnp.pad(jnp.eye(rotary, dtype=dtype), ((len(maps), 0), (plain, 0)))
         return jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None], value_map
+
+
+def _normalised(norm: Any, x: jax.Array) -> jax.Array:
+    return keeping_products(type(norm).__call__, norm, x)
 
 
 def _listed(shards: Shards, choice: Choice) -> Selection:

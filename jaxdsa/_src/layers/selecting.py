@@ -15,6 +15,7 @@ from jaxdsa._src.layers.cache import Appending, Slot, write_rows
 from jaxdsa._src.layers.cached_keys import cached_keys, key_slots, written_keys
 from jaxdsa._src.layers.indexer_config import IndexerConfig, MaxIndexerConfig
 from jaxdsa._src.ops.loss.core import Indexer, Teacher, by_key_head, divergence
+from jaxdsa._src.ops.remat import keeping_products
 from jaxdsa._src.ops.topk.core import select_rows
 from jaxdsa._src.parallel.fetch import where_tokens
 from jaxdsa._src.parallel.groups import Groups
@@ -62,10 +63,10 @@ class Choice(NamedTuple):
         config, indexer, positions = layer.config.indexer, None, tokens.positions
         blocks = Blocks.of(shards, tokens.segment_ids, config.block_size)
         if layer._uses_indexer:
-            module, (x, latent) = layer.indexer, lax.stop_gradient((tokens.x, latent))
-            query, weights = module.queries(x, latent, positions)
-            offers = blocks.gather(module.offer(x, positions))
-            indexer = Indexer(query, module.keys(offers, blocks.gather(positions)[..., 0]), weights)
+            module, inputs = layer.indexer, (tokens.x, latent)
+            query, weights, offers = keeping_products(_projected, module, inputs, positions)
+            keys = module.keys(blocks.gather(offers), blocks.gather(positions)[..., 0])
+            indexer = Indexer(query, keys, weights)
         return cls._made(config, blocks, indexer, tokens.indices, plan)
 
     @classmethod
@@ -158,6 +159,11 @@ def index_slots(layer: Any, capacity: int) -> dict[str, Slot]:
     return slots | (
         {"index_offers": Slot((size - 1, layer.indexer.offer_width))} if size > 1 else {}
     )
+
+
+def _projected(module: Any, inputs: Any, positions: jax.Array) -> tuple[jax.Array, ...]:
+    x, latent = lax.stop_gradient(inputs)
+    return *module.queries(x, latent, positions), module.offer(x, positions)
 
 
 def _with_new_blocks(module: Any, size: int, x: jax.Array, new: Appending, cached: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Names for what is costly to compute again, and a policy that keeps it."""
+"""What the backward pass keeps: names for what is costly to compute again, and their policies."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,15 @@ ROUTES = "jaxdsa_routes"
 _SMALL = INDICES, LOSS_RESIDUAL, ENTERING_STATES, ROUTES
 keep_choices = jax.checkpoint_policies.save_only_these_names(*_SMALL)
 _keep_named = jax.checkpoint_policies.save_only_these_names(*_SMALL, OUTPUT, LSE)
+
+
+def keeping_products(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it so that the backward pass keeps no more than its arguments and matrix products.
+
+    JAX would keep a norm's input three times in float32, and a stopped input as a second array.
+    """
+    policy = jax.checkpoint_policies.dots_saveable
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)(*arguments)
 
 
 def remat_policy(primitive: Any, *avals: Any, **params: Any) -> bool:
