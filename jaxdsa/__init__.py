@@ -1,16 +1,16 @@
 """Long-context training in JAX: sparse and linear attention, packed and across devices."""
 
 from jaxdsa._src.base.checks import checking_mode
-from jaxdsa._src.contracts.delta import DecayGate
-from jaxdsa._src.ops.attention.api import sparse_mla
-from jaxdsa._src.ops.delta.api import gated_delta_rule
-from jaxdsa._src.ops.dense.api import causal_attention
-from jaxdsa._src.ops.grouped.api import sparse_attention
-from jaxdsa._src.ops.loss.api import indexer_loss
+from jaxdsa._src.contracts.gated_delta_rule import DecayGate
+from jaxdsa._src.ops.causal_attention.api import causal_attention
+from jaxdsa._src.ops.gated_delta_rule.api import gated_delta_rule
+from jaxdsa._src.ops.indexer_loss.api import indexer_loss
+from jaxdsa._src.ops.indexer_topk.api import indexer_topk
 from jaxdsa._src.ops.positions import positions_to_rows, rows_to_positions
 from jaxdsa._src.ops.remat import remat_policy
 from jaxdsa._src.ops.roll import mtp_roll
-from jaxdsa._src.ops.topk.api import indexer_topk
+from jaxdsa._src.ops.sparse_attention.api import sparse_attention
+from jaxdsa._src.ops.sparse_mla.api import sparse_mla
 from jaxdsa._src.parallel.context import ContextParallel, token_coordinates
 from jaxdsa._src.parallel.cu_seqlens import segments_from_cu_seqlens
 from jaxdsa._src.parallel.layouts import from_layout, to_layout

@@ -1,9 +1,15 @@
 import gc
 import os
+import pathlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Lowering is then quicker.
+# Workers, subprocesses and later runs share compiled programs. An empty value turns that off.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(pathlib.Path.home() / ".cache" / "jaxdsa-tests")
+)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 gc.set_threshold(200_000, 20, 100)  # Tracing makes millions of objects, and caches keep them.
 
 import hypothesis  # noqa: E402

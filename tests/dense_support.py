@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxdsa
 from jaxdsa import reference
-from jaxdsa._src.ops.dense.core import dense_options
+from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.sequence import bits
 from tests.support import assert_close, in_float64, normal, with_gradients
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdsa._src.contracts.elementwise import HeadOptions, Heads
-from jaxdsa._src.ops.delta.core import delta_backend
 from jaxdsa._src.ops.elementwise.core import convolve, transform_heads
+from jaxdsa._src.ops.gated_delta_rule.core import delta_backend
 from tests.support import assert_close, in_float64, normal, with_gradients
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxdsa
 from jaxdsa import reference
-from jaxdsa._src.ops.topk.core import topk_options
+from jaxdsa._src.ops.indexer_topk.core import topk_options
 from tests.support import assert_close, in_float64, normal, whole_numbers, with_gradients
 
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 import jaxdsa
-from jaxdsa._src.ops.attention.core import attention_options
-from jaxdsa._src.ops.dense.core import dense_options
+from jaxdsa._src.ops.causal_attention.core import dense_options
+from jaxdsa._src.ops.sparse_mla.core import sparse_mla_options
 from jaxdsa._src.sequence.selection import Selection, as_mask
 from tests.delta_support import both_passes, delta_case, expected
 from tests.support import (
@@ -49,7 +49,7 @@ def latent(path, size):
     rows, sinks = 300 * size, 4 + normal(3, 1, 3)
     query, kv = normal(0, 1, 1, 3, 24, dtype=path.dtype), normal(1, 1, rows, 24, dtype=path.dtype)
     ranges = tuple(bound[:1] for bound in ranges_within(rows))
-    backend = attention_options(path.dtype, 24, 16, 0.1, path.implementation, False).backend
+    backend = sparse_mla_options(path.dtype, 24, 16, 0.1, path.implementation, False).backend
     got = jax.jit(lambda *given: backend.forward(*given, None, scale=0.1, value_dim=16))(
         query, kv, Selection(ranges=(ranges,), longest_ranges=(rows,)), sinks
     )

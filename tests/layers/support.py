@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
+from jaxdsa._src.layers.indexer.config import MaxIndexerConfig
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa.nnx import (
     CompressedSparseAttention,

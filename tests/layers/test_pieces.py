@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.layers import latent
+from jaxdsa._src.layers.attention import latent
 from jaxdsa._src.ops.latent import core
 from jaxdsa._src.ops.latent.forms import Piece
 from jaxdsa._src.ops.latent.maps import HeadMaps

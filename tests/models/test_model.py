@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
-from jaxdsa._src.layers import mlp
+from jaxdsa._src.layers.feed_forward import mlp
 from jaxdsa.nnx import add_lora, load_model, new_model, save_model
 from tests.models.configs import (
     FAMILIES,

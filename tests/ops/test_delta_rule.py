@@ -91,7 +91,7 @@ def test_one_key_again_and_again(path, kind, log_decay):
 @pytest.mark.gpu
 @both_kinds
 def test_one_key_with_any_decay_is_as_accurate_as_in_fla(kind):
-    """The bounds are FLA's errors on such inputs, from `benchmarks/delta_accuracy.py`."""
+    """The bounds are FLA's errors on such inputs, from `benchmarks/peers/delta_accuracy.py`."""
     case = delta_case(KERNELS, kind, segments([256]), heads=(32, 32), widths=(128, 128))
     key, beta, gate = (case.inputs[name] for name in ("key", "beta", "log_decay"))
     decays = -np.geomspace(0.002, 0.05, 32, dtype=np.float32).reshape(-1, *[1] * (kind == "kda"))

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdsa._src.ops.attention.core import attention_options
-from jaxdsa._src.ops.loss.core import loss_options
-from jaxdsa._src.ops.topk.core import select_rows, topk_options
+from jaxdsa._src.ops.indexer_loss.core import loss_options
+from jaxdsa._src.ops.indexer_topk.core import select_rows, topk_options
+from jaxdsa._src.ops.sparse_mla.core import sparse_mla_options
 from jaxdsa._src.parallel.context import run_sharded
 from jaxdsa._src.sequence import bits
 from tests.support import KERNELS, attention_case, index_case, normal, segments
@@ -15,7 +15,7 @@ from tests.support import KERNELS, attention_case, index_case, normal, segments
 def check_targets(path, tokens, heads, slots, widths=(24, 16)):
     (query, kv, _), indices, _, options = attention_case(path, tokens, heads, slots, widths)
     indices[0, 1], indices[0, 2, :70] = -1, -1
-    backend = attention_options(path.dtype, *widths, 1, path.implementation, False).backend
+    backend = sparse_mla_options(path.dtype, *widths, 1, path.implementation, False).backend
     got = jax.jit(lambda *x: backend.forward_with_targets(*x, **options))(query, kv, indices)[2]
     valid = (indices >= 0) & (indices < kv.shape[1])
     keys = np.float32(kv[0, np.where(valid, indices, 0)])

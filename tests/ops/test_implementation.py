@@ -9,7 +9,7 @@ import pytest
 import jaxdsa
 from jaxdsa._src.kernels import generations
 from jaxdsa._src.kernels.common.generation import Generation, Kernels
-from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.ops.sparse_mla import xla
 from tests.layers.support import small_dense
 from tests.support import as_if_on, needs_new_jax
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jaxdsa
 from jaxdsa import reference
-from jaxdsa._src.ops.loss import patches
-from jaxdsa._src.ops.loss.terms import Totals
+from jaxdsa._src.ops.indexer_loss import patches
+from jaxdsa._src.ops.indexer_loss.terms import Totals
 from tests.support import (
     KERNELS_FP16,
     Path,

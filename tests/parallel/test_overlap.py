@@ -5,10 +5,10 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from common import absent_h100s
-from published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 import jaxdsa
+from benchmarks.common.measuring import absent_h100s
+from benchmarks.common.published_layer import COMPILER_OPTIONS, CONFIG, both_passes, new_layer
 
 pytestmark = pytest.mark.gpu
 CP = jaxdsa.ContextParallel("cp", ranks_per_machine=8)

@@ -16,9 +16,9 @@ from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.checkpoints import fp8, writing
 from jaxdsa._src.checkpoints.files import Checkpoint, Entry
 from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
-from jaxdsa._src.layers.base import parameters_by_name
+from jaxdsa._src.layers.common.layer import parameters_by_name
+from jaxdsa._src.layers.common.projection import merged_kernel
 from jaxdsa._src.layers.kinds import AnyLayer, Config, new_layer
-from jaxdsa._src.layers.projections import merged_kernel
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import mtp_number

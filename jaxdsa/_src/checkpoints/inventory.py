@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdsa._src.layers.base import parameters_by_name
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig
+from jaxdsa._src.layers.common.layer import parameters_by_name
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig
 from jaxdsa._src.models.blocks import Block
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.model import LanguageModel

@@ -16,8 +16,8 @@ from jaxdsa._src.base.checks import check_positive
 from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.reader import Reader, Source, arrays_of
-from jaxdsa._src.layers.base import names_along
-from jaxdsa._src.layers.indexer_config import IndexerConfig
+from jaxdsa._src.layers.common.layer import names_along
+from jaxdsa._src.layers.indexer.config import IndexerConfig
 from jaxdsa._src.models import retrofit
 from jaxdsa._src.models.config import ModelConfig
 from jaxdsa._src.models.families import family_and_fields

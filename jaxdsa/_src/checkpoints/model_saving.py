@@ -27,7 +27,7 @@ from jaxdsa._src.checkpoints.inventory import Joined, Tensor, table_names, tenso
 from jaxdsa._src.checkpoints.model_loading import Path
 from jaxdsa._src.checkpoints.reader import Reader, arrays_of
 from jaxdsa._src.checkpoints.weights import Weight, scale_names
-from jaxdsa._src.layers.projections import merged_kernel
+from jaxdsa._src.layers.common.projection import merged_kernel
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.model import LanguageModel, check_is_model
 

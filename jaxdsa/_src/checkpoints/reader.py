@@ -16,7 +16,7 @@ from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.inventory import Joined, Tensor, all_names, table_names, tensors_of
 from jaxdsa._src.checkpoints.weights import Weight, refuse_unknown
-from jaxdsa._src.layers.base import names_along
+from jaxdsa._src.layers.common.layer import names_along
 from jaxdsa._src.models.choices import RouteTables
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.model import LanguageModel
@@ -57,7 +57,7 @@ class Reader:
         self._holding = {
             (name, x.place): (x, w) for x, w in self.weights for name in x.stored.parameters
         }
-        self.weights += [(x, self._find(x)) for x in self._copies_for_further_depths()]
+        self.weights += [(x, self._find(x)) for x in self._copies_for_mtp_depths()]
         self.used = {weight.name for _, weight in self.weights} | {x.name for x in self.tables()}
         self.used |= self._repeated_head()
         refuse_unknown(
@@ -104,7 +104,7 @@ class Reader:
         rows = weight.values._replace(shape=(math.prod(joined.shape[:-1]), shape[1]))
         return weight._replace(values=rows.part(joined.first_row, shape[0]))
 
-    def _copies_for_further_depths(self) -> Iterator[Tensor]:
+    def _copies_for_mtp_depths(self) -> Iterator[Tensor]:
         """Some files repeat the embedding and the head there. They are saved as the model's own."""
         config, embedding = self._model.config, "embed_tokens.embedding"
         head = embedding if self._model.lm_head is None else "lm_head.kernel"

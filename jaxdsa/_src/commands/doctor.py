@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.ops.attention.api import sparse_mla
-from jaxdsa._src.ops.delta.api import gated_delta_rule
-from jaxdsa._src.ops.dense.api import causal_attention
-from jaxdsa._src.ops.grouped.api import sparse_attention
+from jaxdsa._src.ops.causal_attention.api import causal_attention
+from jaxdsa._src.ops.gated_delta_rule.api import gated_delta_rule
 from jaxdsa._src.ops.implementation import obstacle_here
-from jaxdsa._src.ops.loss.api import indexer_loss
-from jaxdsa._src.ops.topk.api import indexer_topk
+from jaxdsa._src.ops.indexer_loss.api import indexer_loss
+from jaxdsa._src.ops.indexer_topk.api import indexer_topk
+from jaxdsa._src.ops.sparse_attention.api import sparse_attention
+from jaxdsa._src.ops.sparse_mla.api import sparse_mla
 from jaxdsa._src.reference import attention, delta_rule
 
 _PACKAGES = "jaxdsa", "jax", "jaxlib", "jax-cuda13-plugin", "flax", "optax", "orbax-checkpoint"

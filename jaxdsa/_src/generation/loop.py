@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.generation.sampling import Sampler
-from jaxdsa._src.layers.cache import Appending, Cache
-from jaxdsa._src.layers.projections import beside_a_copy
+from jaxdsa._src.layers.common.cache import Appending, Cache
+from jaxdsa._src.layers.common.projection import beside_a_copy
 from jaxdsa._src.models.decoder import Decoder
 
 COMPILER_OPTIONS = {

@@ -2,17 +2,17 @@
 
 from typing import Any, get_args
 
-from jaxdsa._src.layers.compressed_attention import CompressedSparseAttention
-from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig
-from jaxdsa._src.layers.delta import GatedDeltaNet, KimiDeltaAttention
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
-from jaxdsa._src.layers.dense_attention import GroupedQueryAttention, MultiHeadLatentAttention
-from jaxdsa._src.layers.dense_config import (
+from jaxdsa._src.layers.attention.compressed import CompressedSparseAttention
+from jaxdsa._src.layers.attention.compressed_config import CompressedSparseAttentionConfig
+from jaxdsa._src.layers.attention.dense import GroupedQueryAttention, MultiHeadLatentAttention
+from jaxdsa._src.layers.attention.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
-from jaxdsa._src.layers.sparse_attention import DeepSeekSparseAttention
-from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.layers.attention.sparse import DeepSeekSparseAttention
+from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.delta.layers import GatedDeltaNet, KimiDeltaAttention
 
 Config = (
     DeepSeekSparseAttentionConfig

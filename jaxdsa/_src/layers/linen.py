@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
-from jaxdsa._src.layers import compressed_attention, delta, dense_attention, sparse_attention
-from jaxdsa._src.layers.attention_base import Stage
-from jaxdsa._src.layers.base import AttentionAux, parameters_by_name
-from jaxdsa._src.layers.cache import Cache
+from jaxdsa._src.layers.attention import compressed, dense, sparse
+from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.layers.common.cache import Cache
+from jaxdsa._src.layers.common.layer import AttentionAux, parameters_by_name
+from jaxdsa._src.layers.delta import layers as delta
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 
@@ -79,7 +80,7 @@ class DeepSeekSparseAttention(_Layer):
     stage: Stage = "sparse"
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = sparse_attention.DeepSeekSparseAttention
+    _NNX = sparse.DeepSeekSparseAttention
 
 
 class CompressedSparseAttention(_Layer):
@@ -89,7 +90,7 @@ class CompressedSparseAttention(_Layer):
     save_one_output: bool = True
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = compressed_attention.CompressedSparseAttention
+    _NNX = compressed.CompressedSparseAttention
 
 
 class GroupedQueryAttention(_Layer):
@@ -98,7 +99,7 @@ class GroupedQueryAttention(_Layer):
     stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = dense_attention.GroupedQueryAttention
+    _NNX = dense.GroupedQueryAttention
 
 
 class MultiHeadLatentAttention(_Layer):
@@ -107,7 +108,7 @@ class MultiHeadLatentAttention(_Layer):
     stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = dense_attention.MultiHeadLatentAttention
+    _NNX = dense.MultiHeadLatentAttention
 
 
 class GatedDeltaNet(_Layer):

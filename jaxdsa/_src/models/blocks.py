@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 from flax import nnx
 
-from jaxdsa._src.layers.base import AttentionAux, Parts
-from jaxdsa._src.layers.cache import Cache
-from jaxdsa._src.layers.experts import MixtureOfExperts, RouterAux
+from jaxdsa._src.layers.common.cache import Cache
+from jaxdsa._src.layers.common.layer import AttentionAux, Parts
+from jaxdsa._src.layers.common.streams import read_residual
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
+from jaxdsa._src.layers.feed_forward.experts import MixtureOfExperts, RouterAux
+from jaxdsa._src.layers.feed_forward.mlp import Mlp
 from jaxdsa._src.layers.kinds import new_layer
-from jaxdsa._src.layers.mlp import Mlp
-from jaxdsa._src.layers.mlp_config import ExpertsConfig
-from jaxdsa._src.layers.streams import read_residual
-from jaxdsa._src.models.config import BlockConfig, ModelConfig, Run
+from jaxdsa._src.models.config import BlockConfig, BlockRun, ModelConfig
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.remat import keep_choices, remat_policy
 from jaxdsa._src.parallel.context import ContextParallel
@@ -121,7 +121,7 @@ class Stack(nnx.Module):
     """A block for each place of a run, whose parameters have a first axis for its layers."""
 
     def __init__(
-        self, run: Run, new_block: Callable[[BlockConfig, jax.Array], Block], key: jax.Array
+        self, run: BlockRun, new_block: Callable[[BlockConfig, jax.Array], Block], key: jax.Array
     ) -> None:
         self.run = run
         self.blocks = nnx.List(

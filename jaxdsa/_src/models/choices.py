@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxdsa._src.base.checks import Shapes, as_indices
-from jaxdsa._src.layers.mlp_config import ExpertsConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
 from jaxdsa._src.models.blocks import Choices
 from jaxdsa._src.models.config import ModelConfig
 

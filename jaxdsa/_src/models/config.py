@@ -5,11 +5,11 @@ import itertools
 from typing import Any, NamedTuple
 
 from jaxdsa._src.base.checks import check_sizes
-from jaxdsa._src.layers.compressed_config import CompressedSparseAttentionConfig, ratio_of
-from jaxdsa._src.layers.dense_config import HeadNorm
+from jaxdsa._src.layers.attention.compressed_config import CompressedSparseAttentionConfig, ratio_of
+from jaxdsa._src.layers.attention.dense_config import HeadNorm
+from jaxdsa._src.layers.common.streams import GatedStreamsConfig, StreamsConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
-from jaxdsa._src.layers.streams import GatedStreamsConfig, StreamsConfig
 
 _LONGEST_PERIOD = 8
 
@@ -41,7 +41,7 @@ class BlockConfig(NamedTuple):
         return getattr(self.mlp, "selects_by", None) == "token"
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """From layer `first` on, `period` is repeated. It has kinds of block, and their counts."""
 
     first: int
@@ -64,27 +64,27 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     blocks: tuple[BlockConfig, ...]
-    further: tuple[BlockConfig, ...] = ()  # Those that predict further tokens.
+    mtp_blocks: tuple[BlockConfig, ...] = ()  # Those that predict further tokens.
     rms_norm_eps: float
     norm: HeadNorm | None = "plain"
     tie_word_embeddings: bool = False
     streams: StreamsConfig | GatedStreamsConfig | None = None
     head_bias: bool = False
-    further_share_norm: bool = False  # They then read the state before that last norm.
+    mtp_shares_norm: bool = False  # They then read the state before that last norm.
 
     def __post_init__(self) -> None:
         check_sizes(self)
 
     @property
     def mtp_depth(self) -> int:
-        return len(self.further)
+        return len(self.mtp_blocks)
 
     @property
     def all_blocks(self) -> tuple[BlockConfig, ...]:
-        return self.blocks + self.further
+        return self.blocks + self.mtp_blocks
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[BlockRun]:
         """Each is the one that spares the most blocks a program of their own."""
         rest = tuple((block, len([*same])) for block, same in itertools.groupby(self.blocks))
         runs, first = [], 0
@@ -94,7 +94,9 @@ class ModelConfig:
                 repeats = 1
                 while rest[repeats * size : (repeats + 1) * size] == rest[:size]:
                     repeats += 1
-                found.append(Run(first, rest[:size], repeats))
+                found.append(BlockRun(first, rest[:size], repeats))
             runs.append(run := max(found, key=lambda run: (run.repeats - 1) * len(run.period)))
             first, rest = first + run.repeats * run.span, rest[run.repeats * len(run.period) :]
-        return runs + [Run(first + n, ((block, 1),), 1) for n, block in enumerate(self.further)]
+        return runs + [
+            BlockRun(first + n, ((block, 1),), 1) for n, block in enumerate(self.mtp_blocks)
+        ]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.base.checks import Shapes
-from jaxdsa._src.layers.cache import Appending, Cache, checked_lengths
-from jaxdsa._src.layers.projections import merged_kernel
+from jaxdsa._src.layers.common.cache import Appending, Cache, checked_lengths
+from jaxdsa._src.layers.common.projection import merged_kernel
 from jaxdsa._src.models.blocks import Block, Choices
 from jaxdsa._src.models.choices import choices_by_layer
 from jaxdsa._src.parallel.context import whole_rows
@@ -36,7 +36,7 @@ class Decoder:
                     blocks[layer] = jax.tree.map(lambda x, number=number: x[number], stacked)
         ends.stacks, ends.mtp = nnx.List(), nnx.List()
         ends.options = dataclasses.replace(model.options, cp=cp)
-        ends.config = dataclasses.replace(model.config, further=())
+        ends.config = dataclasses.replace(model.config, mtp_blocks=())
         return cls(ends, [blocks[layer] for layer in range(len(model.config.blocks))])
 
     def cast(self) -> "Decoder":

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxdsa._src.base.checks import check_choice, check_integer
-from jaxdsa._src.layers.dense_config import HeadNorm
+from jaxdsa._src.layers.attention.dense_config import HeadNorm
+from jaxdsa._src.layers.common.streams import GatedStreamsConfig, StreamsConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
-from jaxdsa._src.layers.streams import GatedStreamsConfig, StreamsConfig
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.fields import Fields, refuse, with_rope
 from jaxdsa._src.models.retrofit import with_added_indexer
@@ -68,7 +68,7 @@ class Family:
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
             blocks=blocks[:count],
-            further=blocks[count:],
+            mtp_blocks=blocks[count:],
             rms_norm_eps=fields["rms_norm_eps"],
             norm=self.norm,
             tie_word_embeddings=bool(fields.get("tie_word_embeddings")),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.mlp_config import MlpConfig
+from jaxdsa._src.layers.feed_forward.config import MlpConfig
 from jaxdsa._src.sequence.rope import Yarn
 
 Fields = dict[str, Any]

@@ -12,16 +12,16 @@ from flax import nnx
 from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.checks import Shapes, as_indices, check_choice, check_values
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.layers.base import Parts
-from jaxdsa._src.layers.cache import Cache
-from jaxdsa._src.layers.projections import merged_kernel
-from jaxdsa._src.layers.streams import read_residual
+from jaxdsa._src.layers.common.cache import Cache
+from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.projection import merged_kernel
+from jaxdsa._src.layers.common.streams import read_residual
 from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
 from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables, replayed
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.decoder import Decoder
-from jaxdsa._src.models.mtp import FurtherDepth
-from jaxdsa._src.models.sharding import Placement
+from jaxdsa._src.models.mtp import MtpDepth
+from jaxdsa._src.models.sharding import ParameterAxes
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.log_probs import target_log_probs
 from jaxdsa._src.ops.positions import positions_to_rows
@@ -65,8 +65,8 @@ class ModelOptions:
     fsdp_axes: tuple[str, ...]
 
     @property
-    def placement(self) -> Placement:
-        return Placement(self.fsdp_axes, None if self.cp is None else self.cp.expert_axis)
+    def placement(self) -> ParameterAxes:
+        return ParameterAxes(self.fsdp_axes, None if self.cp is None else self.cp.expert_axis)
 
 
 class LanguageModel(nnx.Module):
@@ -101,7 +101,7 @@ class LanguageModel(nnx.Module):
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
         self.lm_head = None if tied else parts.linear("lm_head", *sizes)
         self.head_bias = parts.zeros(config.vocab_size) if config.head_bias else None
-        self.mtp = nnx.List(FurtherDepth(config, parts) for _ in range(config.mtp_depth))
+        self.mtp = nnx.List(MtpDepth(config, parts) for _ in range(config.mtp_depth))
 
     def __call__(
         self,
@@ -258,19 +258,19 @@ class LanguageModel(nnx.Module):
             x, latest = run(stack, x, latest)
         last = state = normalised(self, x)
         following = targets = roll((tokens, segment_ids != 0))
-        further = []
+        mtp_log_probs = []
         for depth, stack in zip(self.mtp, stacks[own:], strict=True):
-            before_norm = config.streams is not None or config.further_share_norm
+            before_norm = config.streams is not None or config.mtp_shares_norm
             joined = depth.join(x if before_norm else state, embed(targets[0])[0])
             x, latest = run(stack, joined, latest)
             state, targets = normalised(depth, x), roll(targets)
-            further.append(
+            mtp_log_probs.append(
                 self._per_token(_log_probs, (state, *targets), self._output_table, offsets)
             )
         by_field = zip(*(zip(*places, strict=True) for places in auxes), strict=True)
         stacked: list[Any] = [
             *map(in_layer_order, by_field),
-            jnp.stack(further) if further else None,
+            jnp.stack(mtp_log_probs) if mtp_log_probs else None,
         ]
         return last, following, ModelAux(*stacked)
 

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxdsa._src.layers.base import Parts
-from jaxdsa._src.layers.projections import project
+from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.projection import project
 from jaxdsa._src.models.blocks import new_norm
 from jaxdsa._src.models.config import ModelConfig
 
 
-class FurtherDepth(nnx.Module):
+class MtpDepth(nnx.Module):
     """Joins a token's state to a later token's embedding, and normalises its block's result."""
 
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
         width = config.hidden_size
         self.enorm, self.hnorm = (new_norm(config, parts) for _ in range(2))
-        self.norm = None if config.further_share_norm else new_norm(config, parts)
+        self.norm = None if config.mtp_shares_norm else new_norm(config, parts)
         self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
         if config.streams is None:
             self.eh_proj = parts.linear("eh_proj", 2 * width, width)

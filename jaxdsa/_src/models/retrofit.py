@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from jaxdsa._src.layers.dense_config import (
+from jaxdsa._src.layers.attention.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
-from jaxdsa._src.layers.indexer_config import IndexerConfig
+from jaxdsa._src.layers.indexer.config import IndexerConfig
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.models.fields import Fields
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdsa._src.layers.base import names_along
+from jaxdsa._src.layers.common.layer import names_along
 
 
-class Placement(NamedTuple):
+class ParameterAxes(NamedTuple):
     fsdp_axes: tuple[str, ...]
     expert_axis: str | None
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.contracts.delta import DecayGate
-from jaxdsa._src.ops.delta.api import gated_delta_rule
+from jaxdsa._src.contracts.gated_delta_rule import DecayGate
+from jaxdsa._src.ops.gated_delta_rule.api import gated_delta_rule
 from jaxdsa._src.parallel.context import checked_segment_ids
 from jaxdsa._src.plots import canvas
 from jaxdsa._src.plots.canvas import Axes

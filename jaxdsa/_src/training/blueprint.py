@@ -12,9 +12,9 @@ from flax import nnx
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.checkpoints.model_loading import read_config
 from jaxdsa._src.checkpoints.reader import Reader, Source, arrays_of
-from jaxdsa._src.layers.attention_base import Stage, indexer_parameters
-from jaxdsa._src.layers.indexer_config import IndexerConfig
-from jaxdsa._src.layers.mlp_config import MlpConfig
+from jaxdsa._src.layers.attention.base import Stage, indexer_parameters
+from jaxdsa._src.layers.feed_forward.config import MlpConfig
+from jaxdsa._src.layers.indexer.config import IndexerConfig
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.families import family_and_fields
 from jaxdsa._src.models.fields import Fields, rope_of
@@ -43,7 +43,7 @@ class Blueprint:
         # Depths that the source lacks start afresh.
         like = config.all_blocks[-1 if source else 0]
         fresh = (like,) * (settings.mtp_depth - config.mtp_depth)
-        self.config = dataclasses.replace(config, further=config.further + fresh)
+        self.config = dataclasses.replace(config, mtp_blocks=config.mtp_blocks + fresh)
         model = nnx.eval_shape(self._build)
         self._structure, mesh = jax.tree.structure(model), jax.sharding.get_mesh()
         specs = jax.tree.leaves(options.placement.specs(model))
@@ -161,7 +161,7 @@ def _preset_config(settings: Settings) -> ModelConfig:
         blocks=tuple(BlockConfig(layer, mlp) for layer in layers),
         rms_norm_eps=1e-6,
         head_bias=True,
-        further_share_norm=True,
+        mtp_shares_norm=True,
     )
 
 
@@ -179,4 +179,4 @@ def _source_config(settings: Settings, checkpoint: Checkpoint) -> tuple[Source, 
     mtp, topk = bool(settings.mtp_depth and family.mtp_depth(fields)), settings.sparse_topk
     indexer = IndexerConfig(topk=topk, block_size=settings.sparse_block) if topk else None
     source, config = read(settings.rope_theta, yarn, mtp, indexer)
-    return source, dataclasses.replace(config, further=config.further[: settings.mtp_depth])
+    return source, dataclasses.replace(config, mtp_blocks=config.mtp_blocks[: settings.mtp_depth])

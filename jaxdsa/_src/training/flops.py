@@ -6,10 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.layers.attention_base import Stage
-from jaxdsa._src.layers.compressed_config import WINDOW, CompressedSparseAttentionConfig, ratio_of
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
-from jaxdsa._src.layers.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.layers.attention.compressed_config import (
+    WINDOW,
+    CompressedSparseAttentionConfig,
+    ratio_of,
+)
+from jaxdsa._src.layers.attention.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.models.config import BlockConfig
 from jaxdsa._src.training.blueprint import Blueprint
 
@@ -26,7 +30,7 @@ def break_even(block: BlockConfig) -> int:
     """About the length from which a layer with an added indexer beats the dense one on an H100.
 
     Dense attention costs a head half the length. The costs of a selected row are fitted to the
-    lengths that `sparse_layers.py` and `layer.py` in `benchmarks/` find, in the same unit.
+    lengths that the scripts in `benchmarks/layers` find, in the same unit.
     """
     layer: Any = block.attention
     if not isinstance(block.attention, GroupedQueryAttentionConfig):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.parallel.context import token_coordinates
 from jaxdsa._src.training.batches import Batch, Feeder, LazyRow
 from jaxdsa._src.training.blueprint import Arrays, Blueprint

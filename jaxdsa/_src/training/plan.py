@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxdsa._src.base.device import default_dtype
 from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.models.model import ModelOptions
 from jaxdsa._src.ops.implementation import choose
 from jaxdsa._src.parallel.layouts import length_multiple

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from jaxdsa._src.layers.compressed_config import (
+from jaxdsa._src.layers.attention.compressed_config import (
     HEAVY,
     SPARSE,
     WINDOW,
     CompressedSparseAttentionConfig,
 )
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
-from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 
 if TYPE_CHECKING:  # The command line reads the presets, and `doctor` must start without Flax.
     from jaxdsa._src.layers.kinds import Config

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxdsa._src.layers.attention_base import Stage
+from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.training import memory
 from jaxdsa._src.training.batches import Cursor
 from jaxdsa._src.training.blueprint import Arrays

@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.indexer_config import IndexerConfig
+from jaxdsa._src.layers.indexer.config import IndexerConfig
 from jaxdsa._src.ops.implementation import kernels_run_here
 from jaxdsa._src.parallel.layouts import length_multiple
 from jaxdsa._src.training.batches import Cursor

@@ -11,8 +11,8 @@ import pytest
 import jaxdsa
 from jaxdsa import reference
 from jaxdsa._src.base import device
-from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
-from jaxdsa._src.ops.attention import xla
+from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
+from jaxdsa._src.ops.sparse_mla import xla
 from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
 from tests import step_support as steps
@@ -190,7 +190,7 @@ def test_selection_in_several_launches(monkeypatch):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_running_selection_over_long_ranges(fp8):
     from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
-    from jaxdsa._src.ops.topk import xla
+    from jaxdsa._src.ops.indexer_topk import xla
 
     query, key, weights = map(jnp.asarray, index_case(KERNELS, 1, 4, heads=2, rows=2300))
     scales = jnp.float32(1 << np.arange(2300)[None] % 3) if fp8 else None
@@ -267,7 +267,7 @@ def test_a_mask_within_the_ranges(forward_unwatched):
 
 def test_one_block_of_causal_attention_over_several_tiles():
     from jaxdsa._src.kernels.sm90.dense import backend
-    from jaxdsa._src.ops.dense import xla
+    from jaxdsa._src.ops.causal_attention import xla
 
     arrays = [jnp.asarray(normal(n, 1, n, 1, 64, dtype=KERNELS.dtype)) for n in (100, 500)]
     token = jnp.arange(100)[None]
@@ -298,7 +298,7 @@ def test_delta_rule_with_a_launch_for_each_backward_scan(monkeypatch):
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 def test_delta_summaries(kind):
     from jaxdsa._src.kernels.sm90.delta import backend as delta_rule
-    from jaxdsa._src.ops.delta import xla
+    from jaxdsa._src.ops.gated_delta_rule import xla
 
     ids = segments([60, 9], [69])
     case = delta_case(KERNELS, kind, ids, heads=(1, 1), widths=(80, 72))

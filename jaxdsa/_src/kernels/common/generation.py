@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxdsa._src.base.device import Device
-from jaxdsa._src.contracts.attention import AttentionBackend
-from jaxdsa._src.contracts.delta import DeltaBackend
-from jaxdsa._src.contracts.dense import DenseBackend
+from jaxdsa._src.contracts.causal_attention import CausalAttentionBackend
 from jaxdsa._src.contracts.experts import ExpertsBackend
-from jaxdsa._src.contracts.grouped import GroupedBackend
-from jaxdsa._src.contracts.loss import LossBackend
-from jaxdsa._src.contracts.topk import TopkBackend
+from jaxdsa._src.contracts.gated_delta_rule import GatedDeltaRuleBackend
+from jaxdsa._src.contracts.indexer_loss import IndexerLossBackend
+from jaxdsa._src.contracts.indexer_topk import IndexerTopkBackend
+from jaxdsa._src.contracts.sparse_attention import SparseAttentionBackend
+from jaxdsa._src.contracts.sparse_mla import SparseMlaBackend
 
 
 class Kernels(NamedTuple):
     """An operation that a generation leaves out takes the XLA path."""
 
-    attention: AttentionBackend | None = None
-    dense: DenseBackend | None = None
-    grouped: GroupedBackend | None = None
-    topk: TopkBackend[Any] | None = None
-    loss: LossBackend | None = None
-    delta: DeltaBackend[Any] | None = None
+    attention: SparseMlaBackend | None = None
+    dense: CausalAttentionBackend | None = None
+    grouped: SparseAttentionBackend | None = None
+    topk: IndexerTopkBackend[Any] | None = None
+    loss: IndexerLossBackend | None = None
+    delta: GatedDeltaRuleBackend[Any] | None = None
     experts: ExpertsBackend | None = None
 
 

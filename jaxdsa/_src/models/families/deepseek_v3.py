@@ -3,11 +3,11 @@
 from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.dense_config import (
+from jaxdsa._src.layers.attention.dense_config import (
     MultiHeadLatentAttentionConfig,
 )
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (
     Fields,

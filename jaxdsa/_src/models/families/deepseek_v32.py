@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from jaxdsa._src.base.checks import check_integer
+from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig, owns_indexer
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.sparse_config import DeepSeekSparseAttentionConfig, owns_indexer
 from jaxdsa._src.models.families import deepseek_v3
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (

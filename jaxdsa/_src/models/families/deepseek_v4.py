@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.compressed_config import (
+from jaxdsa._src.layers.attention.compressed_config import (
     HEAVY,
     PUBLISHED_RATIOS,
     SPARSE,
     WINDOW,
     CompressedSparseAttentionConfig,
 )
+from jaxdsa._src.layers.common.streams import StreamsConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig
-from jaxdsa._src.layers.streams import StreamsConfig
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (
     Fields,

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.dense_config import MultiHeadLatentAttentionConfig
-from jaxdsa._src.layers.indexer_config import LatentIndexerConfig
+from jaxdsa._src.layers.attention.dense_config import MultiHeadLatentAttentionConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.indexer.config import LatentIndexerConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.families import deepseek_v3, deepseek_v4, deepseek_v32, kimi_linear
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import Fields, is_linear

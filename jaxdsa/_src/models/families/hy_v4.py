@@ -4,11 +4,11 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from jaxdsa._src.layers.dense_config import MultiHeadLatentAttentionConfig
-from jaxdsa._src.layers.indexer_config import LatentIndexerConfig
+from jaxdsa._src.layers.attention.dense_config import MultiHeadLatentAttentionConfig
+from jaxdsa._src.layers.common.streams import StreamsConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.indexer.config import LatentIndexerConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
-from jaxdsa._src.layers.streams import StreamsConfig
 from jaxdsa._src.models.families import deepseek_v3, deepseek_v32
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import Fields, with_unit_yarn

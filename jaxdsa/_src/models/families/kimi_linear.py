@@ -1,12 +1,12 @@
 """Kimi Linear: KDA, and latent attention without rotation in every fourth layer."""
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.delta_config import KimiDeltaAttentionConfig
-from jaxdsa._src.layers.dense_config import (
+from jaxdsa._src.layers.attention.dense_config import (
     MultiHeadLatentAttentionConfig,
 )
+from jaxdsa._src.layers.delta.config import KimiDeltaAttentionConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.families import deepseek_v3
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.dense_config import (
+from jaxdsa._src.layers.attention.dense_config import (
     GroupedQueryAttentionConfig,
 )
 from jaxdsa._src.models.family import Family

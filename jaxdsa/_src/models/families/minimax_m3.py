@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterable
 
-from jaxdsa._src.layers.indexer_config import MaxIndexerConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.indexer.config import MaxIndexerConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.families import llama
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import Fields, entry_of, mlp_of, refuse

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxdsa._src.base.checks import check_integer
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.families import llama
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.mlp_config import ExpertsConfig, MlpConfig
 from jaxdsa._src.models.families import llama, qwen3
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import (

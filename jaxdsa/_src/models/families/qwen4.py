@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.layers.delta_config import GatedDeltaNetConfig
-from jaxdsa._src.layers.indexer_config import MeanIndexerConfig
+from jaxdsa._src.layers.common.streams import GatedStreamsConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig
+from jaxdsa._src.layers.indexer.config import MeanIndexerConfig
 from jaxdsa._src.layers.kinds import Config
-from jaxdsa._src.layers.streams import GatedStreamsConfig
 from jaxdsa._src.models.families import llama, qwen3_next
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.fields import Fields, is_linear, mlp_of

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.contracts.experts import ExpertsBackend, Groups
+from jaxdsa._src.contracts.experts import ExpertsBackend, ExpertTiles
 from jaxdsa._src.ops.experts import xla
 from jaxdsa._src.ops.experts.dispatch import Links, combine, dispatch, most_rows, sort_by_expert
 from jaxdsa._src.ops.implementation import Implementation, choose
@@ -104,7 +104,9 @@ class Experts(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(backend: ExpertsBackend, groups: Groups, rows: jax.Array, kernels: jax.Array) -> Any:
+def _product(
+    backend: ExpertsBackend, groups: ExpertTiles, rows: jax.Array, kernels: jax.Array
+) -> Any:
     return backend.product(rows[None], kernels[None], groups, transposed=False)[0]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import wide_type
-from jaxdsa._src.contracts.experts import ROW_TILE, Groups
+from jaxdsa._src.contracts.experts import ROW_TILE, ExpertTiles
 
 
 class Links(NamedTuple):
@@ -19,7 +19,7 @@ def most_rows(choices: int, experts: int) -> int:
     return (choices + min(experts, choices) * (ROW_TILE - 1)) // ROW_TILE * ROW_TILE
 
 
-def sort_by_expert(routes: jax.Array, experts: int, capacity: int) -> tuple[Groups, Links]:
+def sort_by_expert(routes: jax.Array, experts: int, capacity: int) -> tuple[ExpertTiles, Links]:
     """Links for each of the `routes` [n * k] alone. One outside `[0, experts)` gets no row."""
     keys = jnp.where((routes >= 0) & (routes < experts), routes, experts)
     ascending, order = jax.lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32))
@@ -39,7 +39,7 @@ def sort_by_expert(routes: jax.Array, experts: int, capacity: int) -> tuple[Grou
         .at[order]
         .set(jnp.where(ascending < experts, row, -1), unique_indices=True)
     )
-    groups = Groups(jnp.where(owner < experts, owner, -1)[None], first_tile[None], tiles[None])
+    groups = ExpertTiles(jnp.where(owner < experts, owner, -1)[None], first_tile[None], tiles[None])
     return groups, Links(choice, rows[:, None])
 
 

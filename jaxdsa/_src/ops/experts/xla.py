@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.contracts.experts import ROW_TILE, Groups
+from jaxdsa._src.contracts.experts import ROW_TILE, ExpertTiles
 from jaxdsa._src.ops import blocks
 
 
@@ -16,8 +16,10 @@ def declines(dtype: Any) -> None:
     """It takes every type and size."""
 
 
-def product(rows: jax.Array, kernels: jax.Array, groups: Groups, *, transposed: bool) -> jax.Array:
-    def one(rows: jax.Array, kernels: jax.Array, groups: Groups) -> jax.Array:
+def product(
+    rows: jax.Array, kernels: jax.Array, groups: ExpertTiles, *, transposed: bool
+) -> jax.Array:
+    def one(rows: jax.Array, kernels: jax.Array, groups: ExpertTiles) -> jax.Array:
         def step(tile: jax.Array, out: jax.Array) -> jax.Array:
             subscripts, kernel = (
                 "mk,nk->mn" if transposed else "mk,kn->mn",
@@ -32,8 +34,8 @@ def product(rows: jax.Array, kernels: jax.Array, groups: Groups, *, transposed: 
     return lax.map(lambda row: one(*row), (rows, kernels, groups))
 
 
-def kernel_gradients(rows: jax.Array, d_out: jax.Array, groups: Groups) -> jax.Array:
-    def one(rows: jax.Array, d_out: jax.Array, groups: Groups) -> jax.Array:
+def kernel_gradients(rows: jax.Array, d_out: jax.Array, groups: ExpertTiles) -> jax.Array:
+    def one(rows: jax.Array, d_out: jax.Array, groups: ExpertTiles) -> jax.Array:
         def step(tile: jax.Array, total: jax.Array) -> jax.Array:
             return total + blocks.product("mk,mn->kn", _tile(rows, tile), _tile(d_out, tile))
 

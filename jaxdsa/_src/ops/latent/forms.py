@@ -14,10 +14,10 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import made_in_order, wide_type
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.contracts.dense import DenseBackend
-from jaxdsa._src.contracts.loss import LossBackend
-from jaxdsa._src.ops.attention.core import AttentionOptions
+from jaxdsa._src.contracts.causal_attention import CausalAttentionBackend
+from jaxdsa._src.contracts.indexer_loss import IndexerLossBackend
 from jaxdsa._src.ops.latent.maps import HeadMaps
+from jaxdsa._src.ops.sparse_mla.core import SparseMlaOptions
 from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
@@ -30,9 +30,9 @@ _MOST_WEIGHTS = 2**31  # That the attention may store, on its way to the targets
 
 @dataclasses.dataclass(frozen=True)
 class LatentOptions:
-    attention: AttentionOptions
-    dense: DenseBackend | None  # Without it, all queries are absorbed.
-    loss: LossBackend | None  # With it, the indexer's targets are found too.
+    attention: SparseMlaOptions
+    dense: CausalAttentionBackend | None  # Without it, all queries are absorbed.
+    loss: IndexerLossBackend | None  # With it, the indexer's targets are found too.
 
 
 class Piece(NamedTuple):

@@ -1,4 +1,4 @@
-"""`DeltaBackend` on Hopper: padding to whole chunks and 128 channels, and launches."""
+"""`GatedDeltaRuleBackend` on Hopper: padding to whole chunks and 128 channels, and launches."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.contracts.delta import CHUNK, DeltaInputs, DeltaOptions, StepInputs
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend
+from jaxdsa._src.contracts.gated_delta_rule import CHUNK, DeltaInputs, DeltaOptions, StepInputs
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,

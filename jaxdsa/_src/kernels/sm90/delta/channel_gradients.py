@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.sm90.delta import chunks, masks
 from jaxdsa._src.kernels.sm90.delta.chunks import (

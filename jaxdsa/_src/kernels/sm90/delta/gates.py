@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.contracts.delta import LOWEST_LOG_DECAY, DeltaInputs, DeltaOptions
+from jaxdsa._src.contracts.gated_delta_rule import LOWEST_LOG_DECAY, DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.sm90.delta import masks
 from jaxdsa._src.kernels.sm90.delta.chunks import Chunk

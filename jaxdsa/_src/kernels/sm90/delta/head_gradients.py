@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.contracts.delta import DeltaInputs, DeltaOptions
+from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.sm90.delta import chunks, masks
 from jaxdsa._src.kernels.sm90.delta.chunks import (

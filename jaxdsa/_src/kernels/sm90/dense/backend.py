@@ -1,4 +1,4 @@
-"""`DenseBackend` on Hopper: padding to whole blocks and 64 channels, and the choice of kernels."""
+"""`CausalAttentionBackend` on Hopper: padding to blocks and 64 channels, and choosing kernels."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.contracts.experts import Groups
+from jaxdsa._src.contracts.experts import ExpertTiles
 from jaxdsa._src.kernels.common.generation import beyond_limits
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
 from jaxdsa._src.kernels.sm90.experts.products import rows_by_expert, rows_times_kernels
@@ -18,7 +18,9 @@ def declines(dtype: Any) -> str | None:
 
 
 @launches_kernels
-def product(rows: jax.Array, kernels: jax.Array, groups: Groups, *, transposed: bool) -> jax.Array:
+def product(
+    rows: jax.Array, kernels: jax.Array, groups: ExpertTiles, *, transposed: bool
+) -> jax.Array:
     earlier = kernels.shape[1] * jnp.arange(len(rows))[:, None]
     expert = jnp.where(groups.expert >= 0, groups.expert + earlier, -1).ravel()
     out = rows_times_kernels(_fold(rows), _fold(kernels), expert, transposed)
@@ -26,7 +28,7 @@ def product(rows: jax.Array, kernels: jax.Array, groups: Groups, *, transposed: 
 
 
 @launches_kernels
-def kernel_gradients(rows: jax.Array, d_out: jax.Array, groups: Groups) -> jax.Array:
+def kernel_gradients(rows: jax.Array, d_out: jax.Array, groups: ExpertTiles) -> jax.Array:
     earlier = groups.expert.shape[1] * jnp.arange(len(rows))[:, None]
     spans = fold_batch(jnp.stack([groups.first_tile + earlier, groups.tiles], axis=-1))
     sums = rows_by_expert(_fold(rows), _fold(d_out), spans)

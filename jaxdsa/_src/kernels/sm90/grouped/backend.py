@@ -1,4 +1,4 @@
-"""`GroupedBackend` on Hopper: the choice of kernels, padding, and chunks of queries."""
+"""`SparseAttentionBackend` on Hopper: the choice of kernels, padding, and chunks of queries."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""`LossBackend` on Hopper: padding, scaling for 16 bits, and launches."""
+"""`IndexerLossBackend` on Hopper: padding, scaling for 16 bits, and launches."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`TopkBackend` on Hopper: which patches to score, and as many at a time as fit."""
+"""`IndexerTopkBackend` on Hopper: which patches to score, and as many at a time as fit."""
 
 import math
 from typing import Any

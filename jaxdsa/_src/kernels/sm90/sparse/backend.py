@@ -1,4 +1,4 @@
-"""`AttentionBackend` on Hopper, for any batch, head count and top-k: padding and launches."""
+"""`SparseMlaBackend` on Hopper, for any batch, head count and top-k: padding and launches."""
 
 from typing import Any
 

@@ -1,0 +1,1 @@
+"""Run each from the repository's root, as `python -m benchmarks.operations.sparse_mla`."""

@@ -1,0 +1,126 @@
+"""DeepSeek-V4's compressor, and the indexer that ranks its rows."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.layers.attention.base import Tokens
+from jaxdsa._src.layers.attention.compressed_config import (
+    SPARSE,
+    CompressedSparseAttentionConfig,
+    frequencies_of,
+    ratio_of,
+)
+from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.projection import project
+from jaxdsa._src.layers.indexer.modules import scaled_weights
+from jaxdsa._src.ops.indexer_loss.core import IndexVectors
+from jaxdsa._src.parallel.groups import Groups
+from jaxdsa._src.parallel.halo import Halo
+from jaxdsa._src.parallel.layouts import take_rows
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.rope import rope_angles, rotate_last
+
+
+class Pooling(NamedTuple):
+    """Which tokens each of a rank's compressed rows pools. Arrays are [B, slots, ...]."""
+
+    halo: Any  # None in a cache.
+    places: jax.Array  # In the extended shard: the group before, if rows overlap, then its own.
+    inside: jax.Array  # False for the group before a document's first.
+    used: jax.Array
+    angles: jax.Array  # Of the first token of the row's own group.
+
+    @classmethod
+    def of(
+        cls, shards: Shards, groups: Groups, tokens: Tokens, config: CompressedSparseAttentionConfig
+    ) -> "Pooling":
+        span = groups.ratio * groups_in_a_row(config)
+        halo, back = Halo(shards, span - 1), jnp.arange(span, dtype=jnp.int32)[None, None, ::-1]
+        place, in_document, position = (
+            take_rows(per_token, groups.last_slots)
+            for per_token in (
+                halo.places(),
+                shards.coordinates(tokens.segment_ids).position,
+                tokens.positions,
+            )
+        )
+        inside = (back <= in_document[..., None]) | (back < groups.ratio)
+        angles = rope_angles(position - (groups.ratio - 1), frequencies_of(config))
+        return cls(halo, place[..., None] - back, inside, groups.used, angles)
+
+
+class Compressor(nnx.Module):
+    """Pools each group of tokens into one row, with a softmax for each channel."""
+
+    def __init__(
+        self, config: CompressedSparseAttentionConfig, width: int, parts: Parts, name: str
+    ) -> None:
+        # With overlap, a token offers its first half to the next row and its second to its own.
+        channels = width * groups_in_a_row(config)
+        self.kv_proj = parts.linear(f"{name}.kv_proj", config.hidden_size, channels)
+        self.gate_proj = parts.linear(f"{name}.gate_proj", config.hidden_size, channels)
+        self.position_bias = parts.zeros(ratio_of(config), channels)
+        self.kv_norm = parts.rms_norm(width)
+
+    @jax.named_scope("compressor")
+    def __call__(self, x: jax.Array, pooling: Pooling) -> jax.Array:
+        values, gates = pooling.halo.extend(self.offers(x))
+        return self.pool(values, gates, pooling)
+
+    def offers(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's values and gates."""
+        return project(self.kv_proj, x), project(self.gate_proj, x)
+
+    def pool(self, values: jax.Array, gates: jax.Array, pooling: Pooling) -> jax.Array:
+        pooled = _pool(values, gates, self.position_bias[...], pooling.places, pooling.inside)
+        rows = rotate_last(self.kv_norm(pooled).astype(values.dtype), pooling.angles)
+        return jnp.where(pooling.used[..., None], rows, 0)
+
+
+def groups_in_a_row(config: CompressedSparseAttentionConfig) -> int:
+    return 2 if config.layer_type == SPARSE else 1
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Else float32 copies of both are kept.
+def _pool(
+    values: jax.Array, gates: jax.Array, bias: jax.Array, places: jax.Array, inside: jax.Array
+) -> jax.Array:
+    halves = places.shape[-1] // len(bias)
+
+    def by_group(x: jax.Array) -> jax.Array:
+        pairs = zip(jnp.split(x, halves, axis=-1), jnp.split(places, halves, axis=-1), strict=True)
+        return jnp.concatenate([take_rows(*pair) for pair in pairs], axis=2).astype(
+            wide_type(x.dtype)
+        )
+
+    logits = by_group(gates) + jnp.concatenate(jnp.split(bias, halves, axis=-1))[None, None]
+    weights = jax.nn.softmax(jnp.where(inside[..., None], logits, -jnp.inf), axis=2)
+    return (weights * jnp.where(inside[..., None], by_group(values), 0)).sum(axis=2)
+
+
+class CompressedIndexer(nnx.Module):
+    def __init__(self, config: CompressedSparseAttentionConfig, parts: Parts) -> None:
+        heads, self.dim = config.index_n_heads, config.index_head_dim
+        self.compressor = Compressor(config, self.dim, parts, "indexer.compressor")
+        self.q_b_proj = parts.linear("indexer.q_b_proj", config.q_lora_rank, heads * self.dim)
+        self.weights_proj = parts.linear("indexer.weights_proj", config.hidden_size, heads)
+
+    @jax.named_scope("indexer")
+    def __call__(
+        self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, pooling: Pooling
+    ) -> IndexVectors:
+        x, query_latent = lax.stop_gradient((x, query_latent))
+        return self.with_keys(x, query_latent, angles, self.compressor(x, pooling))
+
+    def with_keys(
+        self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, keys: jax.Array
+    ) -> IndexVectors:
+        query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, self.dim)
+        weights = scaled_weights(project(self.weights_proj, x), self.dim)
+        return IndexVectors(rotate_last(query, angles), keys, weights)

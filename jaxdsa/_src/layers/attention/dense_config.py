@@ -1,0 +1,172 @@
+"""The sizes of grouped and of latent attention, and those of the published models."""
+
+import dataclasses
+from typing import Literal, Self, get_args
+
+from jaxdsa._src.base.checks import (
+    check_choice,
+    check_groups,
+    check_integer,
+    check_positive,
+    check_sizes,
+)
+from jaxdsa._src.layers.attention.sparse_config import check_config, latent_softmax_scale
+from jaxdsa._src.layers.indexer.config import IndexerConfig
+from jaxdsa._src.sequence.rope import Llama3Scaling, Rotary, Yarn
+
+HeadNorm = Literal["plain", "zero_centered"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedQueryAttentionConfig:
+    """Sizes are named as in the published `config.json`. The defaults are Llama's.
+
+    Attributes:
+      hidden_size: The width of the layer's input and output.
+      num_attention_heads: H.
+      num_key_value_heads: Hk. It divides H.
+      head_dim: The width of a head's queries, keys and values.
+      rope_theta: The base of the rotary frequencies.
+      rope_scaling: Their stretch, if any.
+      rope_amplitude: Rotated channels grow by this. It is YaRN's `attention_factor`.
+      partial_rotary_factor: The share of a head's channels, from the first on, that is rotated.
+      qk_norm: An RMS norm of each query and key. `"plain"` scales by its parameter, as in Qwen3,
+        and `"zero_centered"` by one more than that, as in Qwen3-Next and Qwen3.5.
+      rms_norm_eps: Of that norm.
+      attn_output_gate: `q_proj` also gives each head a gate, whose sigmoid scales its output.
+      sliding_window: As `window` in `causal_attention`.
+      indexer: With one, each token attends to a selection, as in `DeepSeekSparseAttention`.
+    """
+
+    hidden_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int = 128
+    rope_theta: float = 10_000.0
+    rope_scaling: Yarn | Llama3Scaling | None = None
+    rope_amplitude: float = 1.0
+    partial_rotary_factor: float = 1.0
+    qk_norm: HeadNorm | None = None
+    rms_norm_eps: float = 1e-6
+    attn_output_gate: bool = False
+    sliding_window: int | None = None
+    indexer: IndexerConfig | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self)
+        check_groups(self.num_attention_heads, self.num_key_value_heads, "num_key_value_heads")
+        check_choice("qk_norm", self.qk_norm, (None, *get_args(HeadNorm)))
+        if self.sliding_window is not None:
+            check_integer("sliding_window", self.sliding_window)
+        _check_indexer(self.indexer)
+        if self.indexer and self.sliding_window:
+            raise ValueError("A layer has an indexer or a sliding_window, but not both.")
+        if self.indexer and self.indexer.lists not in (1, self.num_key_value_heads):
+            raise ValueError(
+                f"The indexer needs a head for each of {self.num_key_value_heads} key heads."
+            )
+        if not isinstance(self.rope_scaling, Yarn | Llama3Scaling | None):
+            raise ValueError(
+                f"rope_scaling must be a Yarn, a Llama3Scaling or None, got {self.rope_scaling!r}."
+            )
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise ValueError(
+                "partial_rotary_factor * head_dim must be even, and from 2 to head_dim; got "
+                f"{self.partial_rotary_factor} * {self.head_dim}."
+            )
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.indexer is not None
+
+    @property
+    def stretch(self) -> Yarn | Llama3Scaling | None:
+        return self.rope_scaling
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.rotary_dim, self.rope_theta, self.rope_scaling, self.rope_amplitude)
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def softmax_scale(self) -> float:
+        factor = self.rope_scaling.logit_factor if isinstance(self.rope_scaling, Yarn) else 1.0
+        return factor * self.head_dim**-0.5
+
+    @classmethod
+    def qwen3_5_35b(cls) -> Self:
+        return cls(
+            hidden_size=2048,
+            num_attention_heads=16,
+            num_key_value_heads=2,
+            head_dim=256,
+            rope_theta=1e7,
+            partial_rotary_factor=0.25,
+            qk_norm="zero_centered",
+            attn_output_gate=True,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MultiHeadLatentAttentionConfig:
+    """The fields are those of `DeepSeekSparseAttentionConfig`, without the indexer's.
+
+    Attributes:
+      q_lora_rank: If None, the query has no latent, and comes from one projection.
+      rope_theta: If None, nothing is rotated. Heads still share `qk_rope_head_dim` key channels,
+        which may then be 0.
+      attn_output_gate: The sigmoid of one more projection scales the heads' output.
+      attention_sinks: Each head learns a sink, as in `causal_attention`.
+      indexer: As in `GroupedQueryAttentionConfig`.
+    """
+
+    hidden_size: int
+    num_attention_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    rope_theta: float | None = 10_000.0
+    yarn: Yarn | None = None
+    latent_norm_eps: float = 1e-6
+    attn_output_gate: bool = False
+    attention_sinks: bool = False
+    indexer: IndexerConfig | None = None
+
+    def __post_init__(self) -> None:
+        check_config(self, "qk_rope_head_dim")
+        if self.q_lora_rank is not None:
+            check_integer("q_lora_rank", self.q_lora_rank)
+        if self.rope_theta is not None or self.yarn is not None:
+            check_positive("rope_theta", self.rope_theta)
+        _check_indexer(self.indexer)
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.indexer is not None and not self.indexer.is_shared
+
+    @property
+    def stretch(self) -> Yarn | None:
+        return self.yarn
+
+    @property
+    def softmax_scale(self) -> float:
+        return latent_softmax_scale(self)
+
+    @classmethod
+    def deepseek_v3(cls) -> Self:
+        yarn = Yarn(factor=40, original_length=4096, mscale_all_dim=1)
+        return cls(hidden_size=7168, num_attention_heads=128, q_lora_rank=1536, yarn=yarn)
+
+    @classmethod
+    def kimi_linear(cls) -> Self:
+        return cls(hidden_size=2304, num_attention_heads=32, q_lora_rank=None, rope_theta=None)
+
+
+def _check_indexer(indexer: IndexerConfig | None) -> None:
+    if not isinstance(indexer, IndexerConfig | None):
+        raise ValueError(f"indexer must be a jaxdsa.nnx.IndexerConfig or None, got {indexer!r}.")
