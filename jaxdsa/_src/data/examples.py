@@ -24,7 +24,7 @@ class Text(NamedTuple):
     closes: bool = True
 
 
-class Completion(NamedTuple):
+class PromptCompletion(NamedTuple):
     """A prompt that is only read, and a completion that is trained on."""
 
     prompt: str
@@ -56,4 +56,4 @@ class Tokens(NamedTuple):
     where: str = ""
 
 
-Example = Text | Completion | Chat | Tokens
+Example = Text | PromptCompletion | Chat | Tokens
