@@ -12,12 +12,10 @@ from flax import nnx
 
 from jaxdsa._src.base.checks import Shapes
 from jaxdsa._src.layers.common.cache import Appending, Cache, checked_lengths
-from jaxdsa._src.layers.common.projection import merged_kernel
+from jaxdsa._src.layers.common.projection import ready_to_decode
 from jaxdsa._src.models.blocks import Block, Choices
 from jaxdsa._src.models.choices import choices_by_layer
 from jaxdsa._src.parallel.context import whole_rows
-
-_USED_AS_MATRICES = "kv_b_proj", "o_a_proj", "lm_head"
 
 
 @jax.tree_util.register_dataclass
@@ -41,12 +39,10 @@ class Decoder:
 
     def cast(self) -> "Decoder":
         """With each matrix in the form that its product takes, so that no step makes it again."""
-        decoder, dtype = jax.tree.map(lambda x: x, self), self.ends.options.dtype
-        for part in decoder.ends, *decoder.blocks:
-            _merge_whole_matrices(part, dtype)
-            for path, module in nnx.iter_graph(part):
-                if isinstance(module, nnx.Linear) and "gate" not in path:  # Routers stay wide.
-                    module.kernel.set_value(module.kernel[...].astype(dtype))
+        dtype = self.ends.options.dtype
+        decoder = Decoder(
+            ready_to_decode(self.ends, dtype), [ready_to_decode(x, dtype) for x in self.blocks]
+        )
         table = decoder.ends.embed_tokens.embedding
         table.set_value(table[...].astype(dtype))
         return decoder
@@ -84,16 +80,3 @@ class Decoder:
             choices,
             Cache(after.lengths, arrays, cache.capacity),
         )
-
-
-def _merge_whole_matrices(part: nnx.Module, dtype: Any) -> None:
-    """Those that training merges with their adapters too. Other adapters stay apart, as there."""
-    modules = dict(nnx.iter_graph(part))
-    for path, module in modules.items():
-        if not isinstance(module, nnx.LoRA) or module.base_module is None:
-            continue
-        name = str(path[-1])
-        if name in _USED_AS_MATRICES or path[-2:-1] == ("experts",):
-            base: Any = module.base_module
-            base.kernel.set_value(merged_kernel(name, module).astype(dtype))
-            setattr(modules[path[:-1]], name, base)

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.base.checks import check_integer
+from jaxdsa._src.layers.common.projection import Adapter
 from jaxdsa._src.models.model import LanguageModel
 
 # The blocks' attention and MLPs, but neither indexers, routers nor routed experts.
@@ -40,19 +39,5 @@ def add_lora(
         owner: Any = model
         for step in owners:
             owner = owner[step] if isinstance(step, int) else getattr(owner, str(step))
-        setattr(
-            owner, str(last), _adapter(getattr(owner, str(last)), rank, model.options.dtype, rngs)
-        )
-
-
-def _adapter(base: nnx.Linear, rank: int, dtype: Any, rngs: nnx.Rngs) -> nnx.LoRA:
-    *stacked, inputs, outputs = base.kernel.shape
-
-    def first(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
-        return jax.random.normal(key, (*stacked, *shape), dtype) * inputs**-0.5
-
-    def second(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
-        return jnp.zeros((*stacked, *shape), dtype)
-
-    factors: dict[str, Any] = {"a_initializer": first, "b_initializer": second}
-    return nnx.LoRA(inputs, rank, outputs, base_module=base, dtype=dtype, rngs=rngs, **factors)
+        base = getattr(owner, str(last))
+        setattr(owner, str(last), Adapter(base, rank, dtype=model.options.dtype, rngs=rngs))

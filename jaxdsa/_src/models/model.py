@@ -99,7 +99,7 @@ class LanguageModel(nnx.Module):
         self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
         self.norm = new_norm(config, parts)
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
-        self.lm_head = None if tied else parts.linear("lm_head", *sizes)
+        self.lm_head = None if tied else parts.linear("lm_head", *sizes, "matrix")
         self.head_bias = parts.zeros(config.vocab_size) if config.head_bias else None
         self.mtp = nnx.List(MtpDepth(config, parts) for _ in range(config.mtp_depth))
 

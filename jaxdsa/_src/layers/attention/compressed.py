@@ -79,7 +79,7 @@ class CompressedSparseAttention(AttentionLayer):
         self.kv_proj = parts.linear("kv_proj", hidden, dim)
         self.kv_norm = parts.rms_norm(dim)
         self.sinks = parts.zeros(heads)
-        self.o_a_proj = parts.linear("o_a_proj", heads * dim // config.o_groups, grouped)
+        self.o_a_proj = parts.linear("o_a_proj", heads * dim // config.o_groups, grouped, "matrix")
         self.o_b_proj = parts.linear("o_b_proj", grouped, hidden)
         compresses = config.layer_type != WINDOW
         self.compressor = Compressor(config, dim, parts, "compressor") if compresses else None

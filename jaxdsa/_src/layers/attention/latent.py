@@ -76,7 +76,7 @@ class LatentLayer(IndexedLayer):
             self.q_b_proj = parts.linear("q_b_proj", config.q_lora_rank, heads * (plain + rotary))
         self.kv_a_proj_with_mqa = parts.linear("kv_a_proj_with_mqa", hidden, latent + rotary)
         self.kv_a_layernorm = parts.rms_norm(latent)
-        self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value))
+        self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value), "matrix")
         self.o_proj = parts.linear("o_proj", heads * value, hidden)
         if config.attn_output_gate:
             self.gate_proj = parts.linear("gate_proj", hidden, heads * value)

@@ -12,7 +12,13 @@ from jax import lax
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.checks import Shapes, check_choice
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.layers.common.projection import check_split, split_of
+from jaxdsa._src.layers.common.projection import (
+    Projection,
+    Use,
+    check_split,
+    split_of,
+    with_shared_factors,
+)
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
 from jaxdsa._src.parallel.shards import Shards
@@ -65,10 +71,12 @@ class Parts:
     epsilon: float
     names: list[str] = dataclasses.field(default_factory=list)
 
-    def linear(self, name: str, inputs: int, outputs: int) -> nnx.Linear:
+    def linear(self, name: str, inputs: int, outputs: int, use: Use = "call") -> Projection:
         self.names.append(name)
         own = self.metadata.get(name, {})
-        return nnx.Linear(inputs, outputs, use_bias=False, kernel_metadata=own, **self._common())
+        made = Projection(inputs, outputs, use_bias=False, kernel_metadata=own, **self._common())
+        made.use = use
+        return made
 
     def rms_norm(self, width: int) -> nnx.RMSNorm:
         return nnx.RMSNorm(width, epsilon=self.epsilon, **self._common())
@@ -191,7 +199,7 @@ def on_this_rank(shards: Shards, structure: Any, parameters: list[jax.Array], x:
     if shards.head_axes:
         for name in parameters_by_name(layer):
             check_split(name.split("."), layer._SPLIT_BY_HEAD.get(name.split(".")[0], ""))
-    return layer
+    return with_shared_factors(layer)
 
 
 def _run_layer(

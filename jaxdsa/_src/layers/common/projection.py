@@ -1,15 +1,26 @@
-"""A layer's projections, which users may replace by adapters."""
+"""The one way from a stored weight to a product with it.
+
+A layer either calls a projection, by `project`, or asks for its matrix, by `merged_kernel`. The
+matrix is for products that an operation does itself: the experts', the head's, and those that
+attention absorbs. Both ways read the weight in `Projection.matrix`, and both apply any adapter.
+Users may put a module of their own in a projection's place, so these two are functions.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
+
+Tree = TypeVar("Tree")
+# Its layer calls a projection, or takes its matrix in the computation's type, or in float32.
+Use = Literal["call", "matrix", "float32_matrix"]
 
 # Patterns of `run_sharded` for a projection's parameters, by that of its kernel: its outputs are
 # split by head, or its inputs. With the latter, every device would add a bias.
@@ -19,15 +30,174 @@ _SPLITS = {
 }
 
 
-def project(module: Any, x: jax.Array) -> jax.Array:
-    """An adapter with float32 parameters would otherwise widen all that follows it."""
+class Projection(nnx.Linear):
+    """A matrix with no bias. In a stack of layers or of experts, the kernel has leading axes."""
+
+    use: Use = "call"
+
+    def matrix(self) -> jax.Array:
+        """[..., in, out], from the form in which the weight is stored."""
+        return self.kernel[...]
+
+    def __call__(self, inputs: jax.Array, out_sharding: jax.P | None = None) -> jax.Array:
+        inputs, matrix = self.promote_dtype((inputs, self.matrix()), dtype=self.dtype)
+        return self.dot_general(
+            inputs,
+            matrix,
+            (((inputs.ndim - 1,), (0,)), ((), ())),
+            precision=self.precision,
+            preferred_element_type=self.preferred_element_type,
+            out_sharding=out_sharding,
+        )
+
+
+class Adapter(nnx.LoRA):
+    """Computes `base(x) + scale * x @ lora_a @ lora_b`. The factors are stacked as the kernel is.
+
+    Args:
+      base: The projection that it wraps.
+      rank: The width between the two factors.
+      scale: A constant, which is alpha over the rank in PEFT's terms.
+      shares_with: The name of another adapter of the same owner, whose `lora_a` this one uses in
+        place of its own. Together they are one adapter on the joined matrices.
+      dtype: Of the computation. The factors are float32.
+      rngs: For `lora_a`. `lora_b` starts at 0.
+    """
+
+    def __init__(
+        self,
+        base: nnx.Linear,
+        rank: int,
+        *,
+        scale: float = 1.0,
+        shares_with: str | None = None,
+        dtype: DTypeLike | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        *stacked, inputs, outputs = base.kernel.shape
+
+        def first(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            return jax.random.normal(key, (*stacked, *shape), dtype) * inputs**-0.5
+
+        def second(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+            return jnp.zeros((*stacked, *shape), dtype)
+
+        super().__init__(
+            inputs,
+            rank,
+            outputs,
+            base_module=base,
+            dtype=dtype,
+            a_initializer=cast(nnx.Initializer, first),
+            b_initializer=cast(nnx.Initializer, second),
+            rngs=rngs,
+        )
+        self.scale, self.shares_with = float(scale), shares_with
+        if shares_with is not None:
+            self.lora_a = nnx.data(None)
+
+    def factors(self) -> tuple[jax.Array, jax.Array]:
+        """Their product is the whole update. The scale is applied before anything is rounded."""
+        if self.shares_with is not None:
+            raise ValueError(
+                f"This adapter shares its lora_a with {self.shares_with}, so it works only within "
+                "its layer."
+            )
+        first, second = self.lora_a[...], self.lora_b[...]
+        return first, second if self.scale == 1 else second * self.scale
+
+    def __call__(self, x: jax.Array, **kwargs: object) -> jax.Array:
+        assert callable(self.base_module)
+        x, first, second = self.promote_dtype((x, *self.factors()), dtype=self.dtype)
+        return x @ first @ second + self.base_module(x, **kwargs)
+
+
+def project(module: nnx.Module, x: jax.Array) -> jax.Array:
+    """The product, in the type of `x`. A float32 adapter would otherwise widen all that follows."""
+    assert callable(module)
     return module(x).astype(x.dtype)
+
+
+def merged_kernel(name: str, module: nnx.Module) -> jax.Array:
+    """The one matrix [..., in, out] that the module applies, with any adapter merged into it."""
+    call = type(module).__call__
+    if isinstance(module, nnx.LoRA) and call in (Adapter.__call__, nnx.LoRA.__call__):
+        update, base = _update_of(module), module.base_module
+        return update if base is None else merged_kernel(name, base) + update
+    if isinstance(module, nnx.Linear) and _is_plain_product(module):
+        if isinstance(module, Projection):
+            return module.matrix()
+        if isinstance(module, nnx.LoRALinear) and call is nnx.LoRALinear.__call__:
+            return module.kernel[...] + merged_kernel(name, module.lora)
+        return module.kernel[...]
+    raise ValueError(
+        f"{name} is used as one matrix, so it must be an nnx.Linear, nnx.LoRALinear or "
+        f"nnx.LoRA, with no bias and no dot_general of its own. This {type(module).__name__} "
+        "is not."
+    )
+
+
+def _is_plain_product(module: nnx.Linear) -> bool:
+    known = Projection.__call__, nnx.Linear.__call__, nnx.LoRALinear.__call__
+    is_known = type(module).__call__ in known
+    return is_known and module.bias is None and module.dot_general is lax.dot_general
+
+
+def _update_of(adapter: nnx.LoRA) -> jax.Array:
+    if isinstance(adapter, Adapter):
+        first, second = adapter.factors()
+    else:
+        first, second = adapter.lora_a[...], adapter.lora_b[...]
+    wide = wide_type(first.dtype)
+    return jnp.matmul(first, second, preferred_element_type=wide, precision="highest")
+
+
+def with_shared_factors(tree: Tree) -> Tree:
+    """A copy in which an adapter that shares another's `lora_a` holds that array too.
+
+    The model itself holds the array once, so that an optimiser sees one parameter.
+    """
+    copy = jax.tree.map(lambda x: x, tree)
+    for owner, _, child in _submodules(copy):
+        if isinstance(child, Adapter) and child.shares_with is not None:
+            shared = getattr(owner, child.shares_with).lora_a.get_value()
+            child.lora_a, child.shares_with = nnx.LoRAParam(shared), None
+    return copy
+
+
+def ready_to_decode(tree: Tree, dtype: DTypeLike) -> Tree:
+    """A copy whose weights are in the form that their products take, so that no step casts them.
+
+    An adapter is merged only where training merges it too, so that both round alike.
+    """
+    copy = with_shared_factors(tree)
+    for owner, name, child in _submodules(copy):
+        base = child.base_module if isinstance(child, nnx.LoRA) else None
+        if isinstance(base, Projection) and base.use == "matrix":
+            base.kernel.set_value(merged_kernel(name, child).astype(dtype))
+            setattr(owner, name, base)
+    for _, _, child in _submodules(copy):
+        if isinstance(child, Projection) and child.use != "float32_matrix":
+            child.kernel.set_value(child.matrix().astype(dtype))
+    return copy
+
+
+def _submodules(tree: object) -> list[tuple[nnx.Module, str, nnx.Module]]:
+    """Each module that is an attribute of another, with that owner and the attribute's name."""
+    found = []
+    for _, owner in nnx.iter_graph(tree):
+        if isinstance(owner, nnx.Module):
+            for name, child in vars(owner).items():
+                if isinstance(child, nnx.Module):
+                    found.append((owner, name, child))
+    return found
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def fanned_out(x: jax.Array, count: int) -> list[jax.Array]:
-    """`x` for several projections. Their gradients are summed in the order in which XLA can fold
-    every sum into a product.
+    """Copies of `x`, one for each of several projections.
+
+    Their gradients are summed in the order that lets XLA fold every sum into a product.
     """
     return [x] * count
 
@@ -39,29 +209,14 @@ fanned_out.defvjp(
 
 
 def beside_a_copy(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """For a product with [B, T, ...]. With a lone vector, XLA may do it slowly by itself."""
+    """Applies a product to `x` [B, T, ...], and gives a lone token a copy as its neighbour.
+
+    XLA may multiply a single vector by a slow kernel of its own, but hands two to cuBLAS.
+    """
     if x.shape[:2] != (1, 1):
         return apply(x)
-    return lax.optimization_barrier(apply(lax.optimization_barrier(x.repeat(2, axis=1))))[:, :1]
-
-
-def merged_kernel(name: str, module: Any) -> jax.Array:
-    """The one matrix [in, out] that the module applies, for work that cannot call it."""
-    call = type(module).__call__
-    if call is nnx.LoRA.__call__:
-        a, b = module.lora_a[...], module.lora_b[...]
-        update = jnp.matmul(a, b, preferred_element_type=wide_type(a.dtype), precision="highest")
-        base = module.base_module
-        return update if base is None else merged_kernel(name, base) + update
-    is_linear = call in (nnx.Linear.__call__, nnx.LoRALinear.__call__)
-    if not is_linear or module.bias is not None or module.dot_general is not lax.dot_general:
-        raise ValueError(
-            f"{name} is used as one matrix, so it must be an nnx.Linear, nnx.LoRALinear or "
-            f"nnx.LoRA, with no bias and no dot_general of its own. This {type(module).__name__} "
-            "is not."
-        )
-    kernel = module.kernel[...]
-    return kernel if call is nnx.Linear.__call__ else kernel + merged_kernel(name, module.lora)
+    pair = lax.optimization_barrier(x.repeat(2, axis=1))
+    return lax.optimization_barrier(apply(pair))[:, :1]
 
 
 def split_of(path: list[str], pattern: str) -> str:

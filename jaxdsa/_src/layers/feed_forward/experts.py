@@ -14,7 +14,12 @@ from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.experts import ExpertsBackend
 from jaxdsa._src.layers.common.layer import Parts
-from jaxdsa._src.layers.common.projection import beside_a_copy, merged_kernel, project
+from jaxdsa._src.layers.common.projection import (
+    beside_a_copy,
+    merged_kernel,
+    project,
+    with_shared_factors,
+)
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
 from jaxdsa._src.layers.feed_forward.mlp import Mlp, swiglu
 from jaxdsa._src.ops import remat
@@ -49,7 +54,9 @@ class RoutedExperts(nnx.Module):
 
         def stacked(name: str, *sizes: int) -> nnx.Linear:
             def one(key: jax.Array) -> nnx.Linear:
-                return dataclasses.replace(parts, rngs=nnx.Rngs(key)).linear(name, *sizes)
+                return dataclasses.replace(parts, rngs=nnx.Rngs(key)).linear(
+                    name, *sizes, use="matrix"
+                )
 
             return jax.vmap(one)(jax.random.split(parts.rngs.params(), config.num_experts))
 
@@ -67,7 +74,9 @@ class MixtureOfExperts(nnx.Module):
         implementation: Implementation | None,
     ) -> None:
         self.config, self.cp, self.implementation = config, cp, implementation
-        self.gate = parts.linear("gate", config.expert.hidden_size, config.num_experts)
+        self.gate = parts.linear(
+            "gate", config.expert.hidden_size, config.num_experts, "float32_matrix"
+        )
         biased = config.selects_by == "biased_scores"
         self.selection_bias = SelectionBias(jnp.zeros(config.num_experts)) if biased else None
         self.experts = RoutedExperts(config, parts)
@@ -176,6 +185,7 @@ def _apply(
     backend: ExpertsBackend,
     is_step: bool,
 ) -> jax.Array:
+    own = with_shared_factors(own)
     gate, up, down = (
         merged_kernel(name, getattr(own, name)).astype(tokens.x.dtype)
         for name in ("gate_proj", "up_proj", "down_proj")
