@@ -25,7 +25,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 from jaxdsa._src.ops.implementation import kernels_run_here  # noqa: E402
-from tests.support import KERNELS, XLA  # noqa: E402
+from tests.kernels.targets import lowering_for, only_portable  # noqa: E402
+from tests.support import KERNELS, PORTABLE, XLA  # noqa: E402
 
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
@@ -41,11 +42,28 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-gpu",
+        metavar="CAPABILITY",
+        help="run only the portable kernels, lowered and tiled as for this compute capability",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _other_gpu(request):
+    if capability := request.config.getoption("--as-gpu"):
+        with only_portable(), lowering_for(capability):
+            yield
+    else:
+        yield
+
+
 def pytest_runtest_setup(item):
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
-        (pytest.fail if markers == "gpu" else pytest.skip)("needs a Hopper GPU")
-    for marker in "interpreted", "notebooks", "transformers":
+        (pytest.fail if markers == "gpu" else pytest.skip)("needs a GPU that has kernels")
+    for marker in "assembled", "interpreted", "notebooks", "transformers":
         if item.get_closest_marker(marker) and marker not in markers.split(" or "):
             pytest.skip(f"run with -m {marker}")
 
@@ -59,8 +77,9 @@ def pytest_sessionfinish():
     params=[
         pytest.param(XLA, id="xla"),
         pytest.param(KERNELS, id="kernels", marks=pytest.mark.gpu),
+        pytest.param(PORTABLE, id="portable", marks=pytest.mark.gpu),
     ],
 )
 def path(request):
-    """One suite judges both paths."""
+    """One suite judges every path."""
     return request.param

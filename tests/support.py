@@ -33,6 +33,8 @@ XLA = Path("xla", jnp.float32, 2e-5)
 XLA_BF16 = Path("xla", jnp.bfloat16, 2**-6)
 KERNELS = Path("mosaic_gpu", jnp.bfloat16, 2**-6)
 KERNELS_FP16 = Path("mosaic_gpu", jnp.float16, 2**-9)
+PORTABLE = KERNELS._replace(implementation="portable")
+PORTABLE_FP16 = KERNELS_FP16._replace(implementation="portable")
 
 
 def golden(case):

@@ -12,6 +12,9 @@ _KERNELS = Path("mosaic_gpu", jnp.float16, 20 * 2**-11)
     params=[
         pytest.param(XLA, id="xla"),
         pytest.param(_KERNELS, id="kernels", marks=pytest.mark.gpu),
+        pytest.param(
+            _KERNELS._replace(implementation="portable"), id="portable", marks=pytest.mark.gpu
+        ),
     ]
 )
 def precise_path(request):

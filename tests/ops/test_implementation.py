@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdsa
-from jaxdsa._src.kernels import generations
-from jaxdsa._src.kernels.common.generation import Generation, Kernels
+from jaxdsa._src.kernels import families
+from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
 from jaxdsa._src.ops.sparse_mla import xla
 from tests.layers.support import small_dense
 from tests.support import as_if_on, needs_new_jax
@@ -25,7 +25,7 @@ def trace(dtype=jnp.bfloat16, width=64, tokens=4, **options):
 @pytest.mark.parametrize(
     ("device", "arguments", "reason"),
     [
-        (A100, {}, "need a Hopper GPU.*A100"),
+        ("Tesla T4", {}, "capability 8.0 or later.*T4"),
         pytest.param(H100, {"dtype": jnp.float32}, "these are float32", marks=needs_new_jax),
         pytest.param(
             H100, {"width": 640}, "key width of at most 576, not 640", marks=needs_new_jax
@@ -75,7 +75,7 @@ def test_the_compute_capability_outranks_the_name(monkeypatch):
         assert "sparse_attention_forward" in trace()
     with as_if_on("GH200 120GB"):
         assert "sparse_attention_forward" in trace()
-    with attach(monkeypatch, "NVIDIA H9", "8.9"), pytest.raises(ValueError, match="need a Hopper"):
+    with attach(monkeypatch, "NVIDIA H9", "7.5"), pytest.raises(ValueError, match=r"8\.0 or"):
         trace(implementation="mosaic_gpu")
 
 
@@ -91,7 +91,7 @@ def test_persistent_grids_follow_the_number_of_sms(monkeypatch):
         assert blocks() == 78
 
 
-def test_another_generation_needs_only_to_be_listed(monkeypatch):
+def test_another_family_needs_only_to_be_listed(monkeypatch):
     def forward(*arrays, **options):
         return jax.tree.map(jnp.cbrt, xla.forward(*arrays, **options))
 
@@ -101,8 +101,10 @@ def test_another_generation_needs_only_to_be_listed(monkeypatch):
 
     backend = Backend("backend")
     backend.forward = forward
-    new = Generation("a B200", "10.0", "NVIDIA B", (0,), lambda: Kernels(attention=backend))
-    monkeypatch.setattr(generations, "GENERATIONS", (*generations.GENERATIONS, new))
+    new = KernelFamily(
+        "blackwell", "a B200", "10.0", "NVIDIA B", (0,), lambda: Kernels(attention=backend)
+    )
+    monkeypatch.setattr(families, "FAMILIES", (new,))
     with attach(monkeypatch, "NVIDIA B200", "10.0"):
         assert "cbrt" in trace()
         with pytest.raises(ValueError, match="its keys are narrow"):

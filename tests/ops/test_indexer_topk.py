@@ -46,7 +46,7 @@ def test_both_zeros_tie_and_the_lower_row_wins(path):
 
 
 def test_scores_that_differ_in_their_last_bits(path):
-    length = 16_384 if path.implementation == "mosaic_gpu" else 2600
+    length = 16_384 if path.implementation != "xla" else 2600
     scores = 2**23 + np.random.default_rng(0).integers(0, 1024, length)
     got = jaxdsa.indexer_topk(
         *scored_by(path, scores), topk=2048, implementation=path.implementation

@@ -133,7 +133,7 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
     ("options", "message"),
     [
         (["--cp", "4", "--seq-len", "100"], "--seq-len must be a multiple of 8 .*try 104"),
-        (["--implementation", "mosaic_gpu"], "need a Hopper GPU"),
+        (["--implementation", "mosaic_gpu"], "need an NVIDIA GPU"),
         (["--process-id", "0"], "go together"),
         (["--lora", "4"], "--lora needs --from"),
         (["--save-every", "5"], "needs --out"),

@@ -14,6 +14,7 @@ class Device(NamedTuple):
     kind: str
     compute_capability: str | None
     cores: int | None
+    shared_memory: int | None = None  # The bytes that one block may use.
 
     @property
     def is_gpu(self) -> bool:
@@ -34,7 +35,8 @@ def target_device() -> Device:
         device = next((d for d in jax.devices() if d.device_kind == device.device_kind), device)
     cores = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
     capability = getattr(device, "compute_capability", None)
-    return Device(device.platform, device.device_kind, capability, cores)
+    shared_memory = getattr(device, "shared_memory_per_block_optin", None)
+    return Device(device.platform, device.device_kind, capability, cores, shared_memory)
 
 
 def default_dtype() -> str:

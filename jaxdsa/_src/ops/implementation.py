@@ -1,4 +1,4 @@
-"""The choice between a GPU's kernels and the XLA path."""
+"""The choice among the families of kernels and the XLA path."""
 
 import functools
 import warnings
@@ -11,9 +11,9 @@ from jaxdsa._src.base import device
 from jaxdsa._src.base.checks import check_choice
 
 if TYPE_CHECKING:
-    from jaxdsa._src.kernels.common.generation import Kernels
+    from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
 
-Implementation = Literal["mosaic_gpu", "xla"]
+Implementation = Literal["mosaic_gpu", "portable", "xla"]
 Backend = TypeVar("Backend")
 
 
@@ -24,22 +24,26 @@ def choose(
     among: Callable[["Kernels"], Backend | None],
     declines: Callable[[Backend], str | None],
 ) -> Backend:
-    """The operation's backend `among` the device's kernels, unless it `declines`. Else `xla`."""
+    """The backend from the first family that has one `among` its kernels, and never `declines`.
+
+    If there is none, a demand for kernels raises, and otherwise the result is `xla`.
+    """
     check_choice("implementation", implementation, (*get_args(Implementation), None))
     if implementation == "xla":
         return xla
-    kernels = _kernels_here()
-    if isinstance(kernels, str):
-        reason = kernels
-    elif (backend := among(kernels)) is None:
-        reason = f"it has no kernels for {device.target_device().kind!r}"
-    elif (refusal := declines(backend)) is None:
-        return backend
-    else:
-        reason = refusal
-    if implementation == "mosaic_gpu":
+    reason = obstacle_here()
+    for family in families_here(implementation):
+        backend = among(family.load())
+        if backend is None:
+            continue
+        refusal = declines(backend)
+        if refusal is None:
+            return backend
+        reason = reason or refusal
+    reason = reason or f"it has no kernels for {device.target_device().kind!r}"
+    if implementation is not None:
         raise ValueError(
-            f"{operation} cannot use implementation='mosaic_gpu': {reason}. "
+            f"{operation} cannot use implementation={implementation!r}: {reason}. "
             "implementation='xla' runs anywhere."
         )
     if device.target_device().is_gpu:
@@ -50,29 +54,35 @@ def choose(
     return xla
 
 
+def families_here(implementation: Implementation | None = None) -> list["KernelFamily"]:
+    """The families that can run on the target device and that are allowed, the best first."""
+    from jaxdsa._src.kernels.families import FAMILIES
+
+    target = device.target_device()
+    return [
+        family
+        for family in FAMILIES
+        if implementation in (None, "mosaic_gpu", family.name)
+        and family.runs_on(target)
+        and jax.__version_info__ >= family.oldest_jax
+    ]
+
+
 def obstacle_here() -> str | None:
     """Why no kernel can run, whatever its inputs."""
-    kernels = _kernels_here()
-    return kernels if isinstance(kernels, str) else None
+    from jaxdsa._src.kernels.families import FAMILIES
+
+    if families_here():
+        return None
+    target, widest = device.target_device(), FAMILIES[-1]
+    if not widest.runs_on(target):
+        return f"the kernels need {widest.description}, and the device is {target.kind!r}"
+    oldest = ".".join(map(str, widest.oldest_jax))
+    return f"the kernels need JAX {oldest} or later, and this is {jax.__version__}"
 
 
 def kernels_run_here() -> bool:
     return obstacle_here() is None
-
-
-def _kernels_here() -> "Kernels | str":
-    """Or the reason why there are none."""
-    from jaxdsa._src.kernels.generations import GENERATIONS
-
-    target = device.target_device()
-    generation = next((known for known in GENERATIONS if known.includes(target)), None)
-    if generation is None:
-        needed = " or ".join(known.description for known in GENERATIONS)
-        return f"the kernels need {needed}, and the device is {target.kind!r}"
-    if jax.__version_info__ < generation.oldest_jax:
-        oldest = ".".join(map(str, generation.oldest_jax))
-        return f"the kernels need JAX {oldest} or later, and this is {jax.__version__}"
-    return generation.load()
 
 
 @functools.cache

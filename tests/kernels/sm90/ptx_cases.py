@@ -11,14 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import store_small
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     PER_ROW,
     load_small,
     swizzled_smem,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from tests.kernels import twins as shared_twins
 from tests.kernels.sm90 import twins
 from tests.support import normal, whole_numbers
 
@@ -49,7 +50,7 @@ def integers(low, high, *shape):
 
 
 def gathered(source, ids):
-    twin = functools.partial(twins.gather_rows, source, ids)
+    twin = functools.partial(shared_twins.gather_rows, source, ids)
     return written(twin, jnp.ones((64, source.shape[1]), source.dtype))
 
 
@@ -183,7 +184,9 @@ def histogram():
         return jax.freeze(out)
 
     ones = jnp.ones(2 * size, jnp.int32)
-    return ours, lambda: written(lambda x: twins.histogram_add(x.at[: size + 1], digits), ones)
+    return ours, lambda: written(
+        lambda x: shared_twins.histogram_add(x.at[: size + 1], digits), ones
+    )
 
 
 def prefix_sum():
@@ -196,7 +199,9 @@ def prefix_sum():
 
     out_type = [jax.ShapeDtypeStruct(values.shape, jnp.int32)] * 2
     kernel = launch(body, out_type, plgpu.SMEM((4,), jnp.int32))
-    return lambda: kernel(values), lambda: jnp.broadcast_arrays(*twins.prefix_sum(None, values))
+    return lambda: kernel(values), lambda: jnp.broadcast_arrays(
+        *shared_twins.prefix_sum(None, values)
+    )
 
 
 def scatter():
@@ -211,12 +216,12 @@ def scatter():
         launch(body)(target := jax.new_ref(blank), places, values)
         return jax.freeze(target)
 
-    return ours, lambda: written(lambda ref: twins.scatter(ref, places, values), blank)
+    return ours, lambda: written(lambda ref: shared_twins.scatter(ref, places, values), blank)
 
 
 def in_registers(name, dtype, *per_row):
     matrix = jnp.asarray(normal(0, 64, 64, dtype=dtype)).at[::5, ::3].set(jnp.nan)
-    twin = functools.partial(getattr(twins, name), matrix, *per_row)
+    twin = functools.partial(getattr(shared_twins, name), matrix, *per_row)
 
     def body(matrix, *refs):
         rows = (load_small(ref, PER_ROW) for ref in refs[:-1])

@@ -1,7 +1,6 @@
 """The real kernel bodies on a CPU, with race detection and NaN in every fresh buffer."""
 
 import functools
-import inspect
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import pytest
 
 import jaxdsa
 from jaxdsa import reference
-from jaxdsa._src.base import device
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.ops.sparse_mla import xla
 from jaxdsa._src.sequence.documents import roles_of
@@ -21,7 +19,7 @@ from tests.dense_support import check_dense, check_masked, dense_case
 from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
 from tests.grouped_support import check_block_maxima, check_grouped, grouped_case
-from tests.kernels.sm90 import twins
+from tests.kernels.interpreter import interpreting
 from tests.ops.test_found_on_the_way import check_scores, check_targets
 from tests.support import (
     KERNELS,
@@ -44,25 +42,10 @@ from tests.support import (
 pytestmark = pytest.mark.interpreted
 
 
-def helpers(module):
-    functions = inspect.getmembers(module, inspect.isfunction)
-    return {name: f for name, f in functions if f.__module__.startswith(module.__name__)}
-
-
 @pytest.fixture(autouse=True)
-def interpreter(monkeypatch):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    from jaxdsa._src.kernels.sm90 import ptx
-
-    assert helpers(ptx).keys() == helpers(twins).keys()
-    for name, twin in helpers(twins).items():
-        monkeypatch.setattr(ptx, name, twin)
-    # With two SMs, persistent blocks take several work tiles even on small inputs.
-    monkeypatch.setattr(device, "target_device", lambda: device.Device("gpu", "H100", "9.0", 2))
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+def interpreter():
+    with interpreting("9.0"):
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(

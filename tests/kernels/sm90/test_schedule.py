@@ -14,7 +14,7 @@ pytestmark = needs_new_jax
 
 @jax.jit
 def planned(ids, window):
-    from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, transposed_ranges
+    from jaxdsa._src.kernels.common.dense.schedule import Schedule, transposed_ranges
 
     start, stop = (bound[0] for bound in visible_rows(ids))
     ranges = jax.numpy.maximum(start, stop - window), stop

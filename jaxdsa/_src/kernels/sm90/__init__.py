@@ -1,6 +1,6 @@
 """Kernels for Hopper: WGMMA, TMA, and 227 KB of shared memory for a block."""
 
-from jaxdsa._src.kernels.common.generation import Generation, Kernels
+from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
 
 
 def _load() -> Kernels:
@@ -22,9 +22,10 @@ def _load() -> Kernels:
     )
 
 
-HOPPER = Generation(
+HOPPER = KernelFamily(
+    name="hopper",
     description="a Hopper GPU (H100, H200)",
-    compute_capability="9.0",
+    capabilities=r"9\.0",
     kinds=r"(NVIDIA )?G?H\d+",
     oldest_jax=(0, 11, 2),
     load=_load,

@@ -15,10 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     PER_COLUMN,
@@ -31,8 +30,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     load_small,
     slice_width,
     swizzled_smem,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.wgmma import wgmma_sum
 
 
 class Scatter(NamedTuple):

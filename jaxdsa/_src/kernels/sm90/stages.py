@@ -11,7 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
+    BLOCK,
     COMPILER_PARAMS,
     PER_COLUMN,
     TILE,
@@ -20,8 +21,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
     swizzled_smem,
 )
 
-CONSUMERS = 2
-BLOCK = CONSUMERS * TILE
+CONSUMERS = BLOCK // TILE
 
 
 def launch(body: Callable[..., None], blocks: int, out_type: Any, scratch: Any) -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend
 from jaxdsa._src.contracts.gated_delta_rule import CHUNK, DeltaInputs, DeltaOptions, StepInputs
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.elementwise import backend as elementwise_kernels
+from jaxdsa._src.kernels.common.family import beyond_limits
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
     launches_kernels,
@@ -16,6 +17,7 @@ from jaxdsa._src.kernels.common.launch import (
     round_up,
     unfold,
 )
+from jaxdsa._src.kernels.common.tiles import TILE
 from jaxdsa._src.kernels.sm90.delta import scan
 from jaxdsa._src.kernels.sm90.delta.channel_gradients import channel_gradients
 from jaxdsa._src.kernels.sm90.delta.chunks import WIDTH, Padding, Prepared
@@ -23,8 +25,6 @@ from jaxdsa._src.kernels.sm90.delta.head_gradients import head_gradients
 from jaxdsa._src.kernels.sm90.delta.prepare import prepare_chunks
 from jaxdsa._src.kernels.sm90.delta.step import update_states
 from jaxdsa._src.kernels.sm90.delta.steps import Operands
-from jaxdsa._src.kernels.sm90.elementwise import backend as elementwise_kernels
-from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.documents import PADDING
 
 elementwise: ElementwiseBackend = elementwise_kernels

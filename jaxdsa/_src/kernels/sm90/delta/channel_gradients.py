@@ -15,6 +15,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.tiles import (
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    down_rows,
+    load_small,
+    swizzled_smem,
+)
 from jaxdsa._src.kernels.sm90.delta import chunks, masks
 from jaxdsa._src.kernels.sm90.delta.chunks import (
     LEVELS,
@@ -33,17 +42,7 @@ from jaxdsa._src.kernels.sm90.delta.chunks import (
 )
 from jaxdsa._src.kernels.sm90.delta.gates import Gate, as_exponents, decay_over
 from jaxdsa._src.kernels.sm90.delta.scanned import Scanned, diagonal, pull_back_values
-from jaxdsa._src.kernels.sm90.tiles import (
-    PER_COLUMN,
-    PER_ROW,
-    TILE,
-    across_columns,
-    down_rows,
-    load_small,
-    swizzled_smem,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 
 class _Tiles(NamedTuple):

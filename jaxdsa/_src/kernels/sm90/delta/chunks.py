@@ -11,9 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.delta import masks
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     PER_COLUMN,
     PER_ROW,
@@ -23,8 +21,10 @@ from jaxdsa._src.kernels.sm90.tiles import (
     down_rows,
     load_small,
     swizzled_smem,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.delta import masks
+from jaxdsa._src.kernels.sm90.wgmma import wgmma_sum
 from jaxdsa._src.sequence.documents import PADDING
 
 WIDTH = 128  # Of keys and values, after padding.

@@ -9,16 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import LOWEST_LOG_DECAY, DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.tiles import LOG2_E, PER_COLUMN, TILE, down_rows, load_small
 from jaxdsa._src.kernels.sm90.delta import masks
 from jaxdsa._src.kernels.sm90.delta.chunks import Chunk
-from jaxdsa._src.kernels.sm90.tiles import (
-    LOG2_E,
-    PER_COLUMN,
-    TILE,
-    down_rows,
-    load_small,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import wgmma_sum
 from jaxdsa._src.sequence.documents import CONTINUES, PADDING
 
 # Log decays enter WGMMA in float16. This lifts the smallest clear of its subnormals.

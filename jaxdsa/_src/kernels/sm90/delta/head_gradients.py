@@ -13,6 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.tiles import (
+    PER_ROW,
+    TILE,
+    across_columns,
+    load_small,
+    swizzled_smem,
+)
 from jaxdsa._src.kernels.sm90.delta import chunks, masks
 from jaxdsa._src.kernels.sm90.delta.chunks import (
     HALVES,
@@ -30,15 +37,7 @@ from jaxdsa._src.kernels.sm90.delta.chunks import (
 )
 from jaxdsa._src.kernels.sm90.delta.gates import Gate, decay_between_tokens
 from jaxdsa._src.kernels.sm90.delta.scanned import Scanned, diagonal, pull_back_values
-from jaxdsa._src.kernels.sm90.tiles import (
-    PER_ROW,
-    TILE,
-    across_columns,
-    load_small,
-    swizzled_smem,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 # The rows of a block's vectors. The last three are gradients of logarithms of decays.
 _LOG_DECAY, _D_WHOLE, _D_FROM_START, _D_TO_END = range(4)

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     PER_COLUMN,
     PER_ROW,
@@ -15,6 +14,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
     across_columns,
     down_rows,
 )
+from jaxdsa._src.kernels.sm90 import ptx
 
 
 class Mask(NamedTuple):

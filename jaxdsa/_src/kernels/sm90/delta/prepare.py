@@ -16,6 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import NORM_EPSILON, DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.tiles import (
+    ACC_LAYOUT,
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    across_columns,
+    full,
+    load_small,
+)
 from jaxdsa._src.kernels.sm90.delta import chunks, masks
 from jaxdsa._src.kernels.sm90.delta.chunks import (
     HALVES,
@@ -41,17 +50,7 @@ from jaxdsa._src.kernels.sm90.delta.gates import (
     decay_over,
 )
 from jaxdsa._src.kernels.sm90.delta.masks import positions
-from jaxdsa._src.kernels.sm90.tiles import (
-    ACC_LAYOUT,
-    PER_COLUMN,
-    PER_ROW,
-    TILE,
-    across_columns,
-    full,
-    load_small,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.documents import PADDING
 
 _SMALL_ENTRY = 2**-5  # Of T. Its own rounding is far below that of the entries near 1.

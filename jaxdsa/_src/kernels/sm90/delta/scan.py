@@ -18,6 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.tiles import (
+    ACC_LAYOUT,
+    COMPILER_PARAMS,
+    TILE,
+    block_coordinates,
+    load_small,
+    swizzled_smem,
+)
 from jaxdsa._src.kernels.sm90.delta import chunks
 from jaxdsa._src.kernels.sm90.delta.chunks import HALVES, WIDTH, Chunk, Padding
 from jaxdsa._src.kernels.sm90.delta.scanned import Scanned
@@ -27,14 +35,6 @@ from jaxdsa._src.kernels.sm90.delta.steps import (
     output_step,
     state_step,
     summary_step,
-)
-from jaxdsa._src.kernels.sm90.tiles import (
-    ACC_LAYOUT,
-    COMPILER_PARAMS,
-    TILE,
-    block_coordinates,
-    load_small,
-    swizzled_smem,
 )
 
 _SMEM_BYTES = 226 * 1024

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxdsa._src.contracts.gated_delta_rule import StepInputs
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     PER_COLUMN,
     PER_ROW,

@@ -17,9 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.tiles import TILE
 from jaxdsa._src.kernels.sm90.delta import chunks
 from jaxdsa._src.kernels.sm90.delta.chunks import HALVES, by_column, read, write
-from jaxdsa._src.kernels.sm90.tiles import TILE, transposed, wgmma_sum
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 
 class Operands(NamedTuple):

@@ -6,21 +6,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.dense.folding import (
+    Operands,
+    fold,
+    fold_ranges,
+    group_splits,
+    pad_mask,
+    unfold,
+)
+from jaxdsa._src.kernels.common.dense.schedule import transposed_ranges
+from jaxdsa._src.kernels.common.elementwise import backend as elementwise_kernels
+from jaxdsa._src.kernels.common.family import beyond_limits
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.kernels.common.splits import merge_splits, split_count, split_range
+from jaxdsa._src.kernels.common.tiles import BLOCK, LOG2_E, TILE
 from jaxdsa._src.kernels.sm90.dense.backward_dkv import MOST_CHANNELS, WIDEST_WITH_DQ, key_gradients
-from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands, query_gradients
+from jaxdsa._src.kernels.sm90.dense.backward_dq import query_gradients
 from jaxdsa._src.kernels.sm90.dense.forward import attend_ranges
-from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
 from jaxdsa._src.kernels.sm90.dense.step import attend_splits
-from jaxdsa._src.kernels.sm90.elementwise import backend as elementwise_kernels
-from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
-from jaxdsa._src.kernels.sm90.stages import BLOCK
-from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence import bits
-from jaxdsa._src.sequence.selection import Ranges, first_rows
+from jaxdsa._src.sequence.selection import Ranges
 
 WIDEST_HEAD = 256
 _STEP_BLOCKS_PER_SM = 2
@@ -113,34 +119,3 @@ def backward(
         return unfold(total, like.shape)
 
     return unfold(d_query, query.shape), summed(d_key, key), summed(d_value, value)
-
-
-def group_splits(group: int, blocks: int) -> int:
-    """A causal row's longest block takes twice the mean, so each SM should get about two."""
-    divisors = (count for count in range(1, group) if group % count == 0)
-    return next((count for count in divisors if count * blocks >= 1.9 * sm_count()), group)
-
-
-def fold(x: jax.Array, multiple: int = BLOCK) -> jax.Array:
-    """[B, T, H, ...] to [N, H, ...]. No block holds tokens of two batch rows."""
-    batch, tokens, heads, *width = x.shape
-    padded = round_up(tokens, multiple), heads, *(round_up(size, TILE) for size in width)
-    return fold_batch(pad_to(x, batch, *padded))
-
-
-def pad_mask(mask: jax.Array | None, multiple: int = BLOCK) -> jax.Array | None:
-    if mask is None:
-        return None
-    batch, tokens, words = mask.shape
-    return pad_to(mask, batch, round_up(tokens, BLOCK), round_up(words, multiple // bits.WORD))
-
-
-def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return x.reshape(shape[0], -1, *x.shape[1:])[tuple(map(slice, shape))]
-
-
-def fold_ranges(ranges: Ranges, keys: int, multiple: int = BLOCK) -> Ranges:
-    (batch, tokens), rows = ranges[0].shape, round_up(keys, multiple)
-    first_row = first_rows(batch, rows)
-    start, stop = (pad_to(x, batch, round_up(tokens, BLOCK), fill=keys) + first_row for x in ranges)
-    return start.ravel(), stop.ravel()

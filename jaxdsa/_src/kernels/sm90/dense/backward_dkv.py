@@ -19,11 +19,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.dense.folding import Operands
+from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.common.tiles import BLOCK, LOG2_E, TILE, block_coordinates, swizzled_smem
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.dense.backward_dq import Operands
-from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
 from jaxdsa._src.kernels.sm90.stages import (
-    BLOCK,
     CONSUMERS,
     Resident,
     Stages,
@@ -33,14 +33,7 @@ from jaxdsa._src.kernels.sm90.stages import (
     launch,
     specialise,
 )
-from jaxdsa._src.kernels.sm90.tiles import (
-    LOG2_E,
-    TILE,
-    block_coordinates,
-    swizzled_smem,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 Wanted = Literal["kv", "k", "v"]

@@ -8,7 +8,7 @@
 The tensor cores bound it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
-from jaxdsa._src.kernels.sm90.stages import (
+from jaxdsa._src.kernels.common.dense.folding import Operands
+from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.common.tiles import (
     BLOCK,
+    LOG2_E,
+    PER_ROW,
+    TILE,
+    across_columns,
+    block_coordinates,
+    load_small,
+)
+from jaxdsa._src.kernels.sm90.stages import (
     CONSUMERS,
     Resident,
     Stages,
@@ -26,25 +35,8 @@ from jaxdsa._src.kernels.sm90.stages import (
     launch,
     specialise,
 )
-from jaxdsa._src.kernels.sm90.tiles import (
-    LOG2_E,
-    PER_ROW,
-    TILE,
-    across_columns,
-    block_coordinates,
-    load_small,
-    transposed,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 from jaxdsa._src.sequence.selection import Ranges
-
-
-class Operands(NamedTuple):
-    query: Any  # [N, H, D]
-    key: Any  # [S, Hk, D]
-    value: Any
-    d_out: Any
-    lse: Any  # [H, N], in base 2, and +inf for a query with no keys.
-    delta: Any  # [H, N]
 
 
 class _Smem(NamedTuple):

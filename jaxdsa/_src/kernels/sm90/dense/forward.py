@@ -16,28 +16,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.schedule import Masker, Schedule, Walk
-from jaxdsa._src.kernels.sm90.stages import (
-    BLOCK,
-    CONSUMERS,
-    Stages,
-    accumulators,
-    launch,
-    specialise,
-)
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.dense.schedule import Masker, Schedule, Walk
+from jaxdsa._src.kernels.common.softmax import Softmax
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
+    BLOCK,
     LOG2_E,
-    LOWEST,
-    PER_ROW,
     TILE,
     across_columns,
     block_coordinates,
     full,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90.stages import CONSUMERS, Stages, accumulators, launch, specialise
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 
@@ -46,22 +38,6 @@ class _Smem(NamedTuple):
     q_full: Ref
     keys: Stages
     values: Stages
-
-
-class Softmax(NamedTuple):
-    top: jax.Array  # Of the logits so far, in base 2.
-    total: jax.Array
-
-    @classmethod
-    def empty(cls) -> "Softmax":
-        return cls(full((TILE,), LOWEST, PER_ROW), full((TILE,), 0, PER_ROW))
-
-    def step(self, s: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
-        """Also gives P, and the factor for what was summed before."""
-        top = jnp.maximum(self.top, s.max(axis=1) * (scale * LOG2_E))
-        p = jnp.exp2(s * (scale * LOG2_E) - across_columns(top, s.shape[1]))
-        rescale = jnp.exp2(self.top - top)
-        return Softmax(top, self.total * rescale + p.sum(axis=1)), p, rescale
 
 
 def attend_ranges(

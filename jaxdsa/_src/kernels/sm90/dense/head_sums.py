@@ -15,10 +15,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
-from jaxdsa._src.kernels.sm90.stages import BLOCK, Stages, launch, specialise
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
+    BLOCK,
     LOG2_E,
     LOWEST,
     PER_ROW,
@@ -27,9 +27,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     block_coordinates,
     full,
     load_small,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90.stages import Stages, launch, specialise
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 _HALVES = 2

@@ -18,23 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.dense.schedule import Schedule, Walk
-from jaxdsa._src.kernels.sm90.stages import (
-    BLOCK,
-    Resident,
-    Stages,
-    by_column,
-    launch,
-    specialise,
-)
-from jaxdsa._src.kernels.sm90.tiles import (
-    ACC_LAYOUT,
-    TILE,
-    block_coordinates,
-    full,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, BLOCK, TILE, block_coordinates, full
+from jaxdsa._src.kernels.sm90.stages import Resident, Stages, by_column, launch, specialise
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 

@@ -12,9 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.dense.forward import Softmax
-from jaxdsa._src.kernels.sm90.splits import Prefetched
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.softmax import Softmax
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     LOG2_E,
@@ -23,9 +22,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     block_coordinates,
     full,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90.prefetch import Prefetched
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 _STAGES = 2

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.contracts.experts import ExpertTiles
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.family import beyond_limits
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.kernels.common.tiles import BLOCK
 from jaxdsa._src.kernels.sm90.experts.products import rows_by_expert, rows_times_kernels
-from jaxdsa._src.kernels.sm90.stages import BLOCK
 
 
 def declines(dtype: Any) -> str | None:

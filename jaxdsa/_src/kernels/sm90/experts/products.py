@@ -17,15 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.stages import (
-    BLOCK,
-    CONSUMERS,
-    Stages,
-    accumulators,
-    launch,
-    specialise,
-)
-from jaxdsa._src.kernels.sm90.tiles import TILE, sm_count, swizzled_smem, transposed
+from jaxdsa._src.kernels.common.tiles import BLOCK, TILE, sm_count, swizzled_smem
+from jaxdsa._src.kernels.sm90.stages import CONSUMERS, Stages, accumulators, launch, specialise
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 _STAGES = 4
 

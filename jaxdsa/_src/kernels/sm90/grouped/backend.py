@@ -9,8 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.family import beyond_limits
+from jaxdsa._src.kernels.common.kv_tiles import TiledSelection, tile_selection
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up, unfold
+from jaxdsa._src.kernels.common.tiles import TILE
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.grouped import by_block
 from jaxdsa._src.kernels.sm90.grouped.by_block import Pairs, attend_by_block, gradients_by_block
@@ -19,9 +21,7 @@ from jaxdsa._src.kernels.sm90.grouped.by_query import (
     attend_by_query,
     gradients_by_query,
 )
-from jaxdsa._src.kernels.sm90.kv_tiles import TiledSelection, tile_selection
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
-from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.blocks import HeadLists
 from jaxdsa._src.sequence.selection import Selection, sort_rows
 

@@ -20,9 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.scatter import Scatter
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     LOG2_E,
@@ -34,9 +32,10 @@ from jaxdsa._src.kernels.sm90.tiles import (
     full,
     load_small,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.scatter import Scatter
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 KEYS = WIDTH = 2 * TILE  # After padding.
 _TILES_EACH = 64  # For a block of threads.

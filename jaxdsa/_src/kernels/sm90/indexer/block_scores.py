@@ -12,6 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.tiles import (
+    ACC_LAYOUT,
+    COMPILER_PARAMS,
+    TILE,
+    full,
+    sm_count,
+    swizzled_smem,
+)
 from jaxdsa._src.kernels.sm90.indexer.scores import (
     CONSUMERS,
     KEY_ALIGNMENT,
@@ -19,16 +27,7 @@ from jaxdsa._src.kernels.sm90.indexer.scores import (
     patch_keys,
     radix_key,
 )
-from jaxdsa._src.kernels.sm90.tiles import (
-    ACC_LAYOUT,
-    COMPILER_PARAMS,
-    TILE,
-    full,
-    sm_count,
-    swizzled_smem,
-    transposed,
-    wgmma_sum,
-)
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 _STAGES = 2
 

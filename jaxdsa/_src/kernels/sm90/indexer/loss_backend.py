@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.dense.schedule import transposed_ranges
+from jaxdsa._src.kernels.common.family import beyond_limits
+from jaxdsa._src.kernels.common.kv_tiles import tile_selection
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
     launches_kernels,
@@ -16,18 +18,15 @@ from jaxdsa._src.kernels.common.launch import (
     round_up,
     unfold,
 )
+from jaxdsa._src.kernels.common.tiles import BLOCK, LOG2_E, LOWEST, TILE, across_columns
 from jaxdsa._src.kernels.sm90.dense import backend as dense
 from jaxdsa._src.kernels.sm90.dense.head_sums import PATCH_KEYS, sum_over_heads
 from jaxdsa._src.kernels.sm90.dense.relu_gradients import through_relu
-from jaxdsa._src.kernels.sm90.dense.schedule import transposed_ranges
 from jaxdsa._src.kernels.sm90.indexer.loss_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.sm90.indexer.loss_terms import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.sm90.indexer.topk_backend import WIDEST_INDEX_KEY
-from jaxdsa._src.kernels.sm90.kv_tiles import tile_selection
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
 from jaxdsa._src.kernels.sm90.sparse.backend import WIDEST_KEY
-from jaxdsa._src.kernels.sm90.stages import BLOCK
-from jaxdsa._src.kernels.sm90.tiles import LOG2_E, LOWEST, TILE, across_columns
 from jaxdsa._src.sequence.selection import Ranges, Selection, as_mask
 
 _UPDATE_BYTES = 600_000_000  # Room for the dK tiles of one launch, with repeatable sums.

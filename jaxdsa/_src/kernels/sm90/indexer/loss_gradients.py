@@ -14,11 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
-from jaxdsa._src.kernels.sm90.scatter import Scatter
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     PER_COLUMN,
@@ -30,9 +28,10 @@ from jaxdsa._src.kernels.sm90.tiles import (
     full,
     load_small,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.scatter import Scatter
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 
 class _Smem(NamedTuple):

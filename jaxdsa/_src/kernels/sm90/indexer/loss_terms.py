@@ -14,10 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     COMPILER_PARAMS,
     PER_COLUMN,
     TILE,
@@ -25,8 +24,9 @@ from jaxdsa._src.kernels.sm90.tiles import (
     down_rows,
     load_small,
     swizzled_smem,
-    transposed,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 MOST_BLOCK_HEADS = 128  # With keys of 576 channels, these and one tile fill SMEM.
 

@@ -17,9 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.tiles import load_small, sm_count
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.indexer.scores import KEY_ALIGNMENT
-from jaxdsa._src.kernels.sm90.tiles import load_small, sm_count
 
 _BLOCKS_PER_SM = 4
 _DIGIT_BITS = ptx.SCAN_TILE.bit_length() - 1  # The histogram is one scan tile.

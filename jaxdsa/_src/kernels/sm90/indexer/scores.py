@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     PER_COLUMN,
@@ -29,9 +29,8 @@ from jaxdsa._src.kernels.sm90.tiles import (
     load_small,
     sm_count,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 CONSUMERS = 3
 _KEYS_EACH = 128  # S and the running scores then take 128 of a thread's 160 registers.

@@ -13,20 +13,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.indexer.scores import radix_key
-from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
-from jaxdsa._src.kernels.sm90.splits import Prefetched
-from jaxdsa._src.kernels.sm90.stages import by_column
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     COMPILER_PARAMS,
     PER_ROW,
     TILE,
     block_coordinates,
     load_small,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90.indexer.scores import radix_key
+from jaxdsa._src.kernels.sm90.prefetch import Prefetched
+from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
+from jaxdsa._src.kernels.sm90.stages import by_column
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 MOST_HEADS = 128

@@ -9,13 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.common.generation import beyond_limits
-from jaxdsa._src.kernels.common.launch import (
-    launches_kernels,
-    pad_to,
-    round_up,
-    unfold,
-)
+from jaxdsa._src.kernels.common.family import beyond_limits
+from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up, unfold
+from jaxdsa._src.kernels.common.splits import split_count, split_range
+from jaxdsa._src.kernels.common.tiles import TILE
 from jaxdsa._src.kernels.sm90.indexer.block_scores import score_blocks
 from jaxdsa._src.kernels.sm90.indexer.radix_select import Best, Candidates, keep_best
 from jaxdsa._src.kernels.sm90.indexer.scores import (
@@ -26,8 +23,6 @@ from jaxdsa._src.kernels.sm90.indexer.scores import (
 )
 from jaxdsa._src.kernels.sm90.indexer.step import MOST_HEADS, score_splits
 from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
-from jaxdsa._src.kernels.sm90.splits import split_count, split_range
-from jaxdsa._src.kernels.sm90.tiles import TILE
 from jaxdsa._src.sequence.selection import Ranges, Selection, first_rows, sort_rows
 
 WIDEST_INDEX_KEY = 256

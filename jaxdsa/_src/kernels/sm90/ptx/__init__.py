@@ -1,43 +1,38 @@
-"""Gathers, scatters, histograms and prefix sums, which Pallas lacks. All inline PTX lives here.
+"""The inline PTX of Hopper's kernels: what every GPU has, and bulk copies and vector atomics.
 
 The interpreter cannot run PTX, so `tests/kernels/sm90/twins.py` has an array twin of each helper.
 """
 
-from jaxdsa._src.kernels.sm90.ptx.copies import (
+from jaxdsa._src.kernels.common.ptx import (
+    BLOCKED,
     GATHER_LAYOUT,
+    SCAN_TILE,
+    STRIPED,
+    await_count,
+    count_up,
+    cp_async_wait,
+    gather_rows,
+    histogram_add,
+    keep_columns,
+    mask_by_bits,
+    mask_logits,
+    prefix_sum,
+    read_scattered,
+    scatter,
+    scatter_rows,
+    swap_pairs,
+    widen,
+)
+from jaxdsa._src.kernels.sm90.ptx.copies import (
     bulk_load,
     bulk_store,
     cp_async_arrive,
-    cp_async_wait,
-    gather_rows,
     init_mbarriers,
     mbarrier_wait,
     mbarriers,
     tma_add,
 )
-from jaxdsa._src.kernels.sm90.ptx.counters import await_count, count_up
-from jaxdsa._src.kernels.sm90.ptx.registers import (
-    keep_columns,
-    mask_by_bits,
-    mask_logits,
-    swap_pairs,
-    widen,
-)
-from jaxdsa._src.kernels.sm90.ptx.scans import (
-    BLOCKED,
-    SCAN_TILE,
-    STRIPED,
-    histogram_add,
-    prefix_sum,
-    scatter,
-)
-from jaxdsa._src.kernels.sm90.ptx.scatters import (
-    atomic_add_rows,
-    new_accumulator,
-    read_accumulator,
-    read_scattered,
-    scatter_rows,
-)
+from jaxdsa._src.kernels.sm90.ptx.scatters import atomic_add_rows, new_accumulator, read_accumulator
 
 __all__ = [
     "BLOCKED",

@@ -8,7 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.common.generation import beyond_limits
+from jaxdsa._src.kernels.common.family import beyond_limits
+from jaxdsa._src.kernels.common.kv_tiles import most_steps, tile_selection
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
     launches_kernels,
@@ -16,7 +17,8 @@ from jaxdsa._src.kernels.common.launch import (
     round_up,
     unfold,
 )
-from jaxdsa._src.kernels.sm90.kv_tiles import most_steps, tile_selection
+from jaxdsa._src.kernels.common.splits import merge_splits, split_count, split_range
+from jaxdsa._src.kernels.common.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
 from jaxdsa._src.kernels.sm90.sparse.backward_dq_dkv import BLOCK_HEADS, accumulate_dq_dkv
 from jaxdsa._src.kernels.sm90.sparse.backward_fused import fused_gradients
@@ -25,8 +27,6 @@ from jaxdsa._src.kernels.sm90.sparse.forward import attend
 from jaxdsa._src.kernels.sm90.sparse.locality import Pace, plan_for_cache
 from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.sparse.targets import log_sums
-from jaxdsa._src.kernels.sm90.splits import merge_splits, split_count, split_range
-from jaxdsa._src.kernels.sm90.tiles import LOG2_E, TILE, sm_count
 from jaxdsa._src.sequence.selection import Selection
 
 WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a block's SMEM and registers.

@@ -18,13 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
-from jaxdsa._src.kernels.sm90.scatter import Scatter
-from jaxdsa._src.kernels.sm90.sparse.locality import Pace
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     PER_ROW,
@@ -33,9 +29,12 @@ from jaxdsa._src.kernels.sm90.tiles import (
     full,
     slice_width,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.scatter import Scatter
+from jaxdsa._src.kernels.sm90.sparse.locality import Pace
+from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 _STAGES = 2  # Also the number of warpgroups that scatter: each owns a stage.
 BLOCK_HEADS = 2 * TILE

@@ -19,14 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection, mask_bias
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection, mask_bias
-from jaxdsa._src.kernels.sm90.scatter import Scatter
-from jaxdsa._src.kernels.sm90.sparse.locality import Pace
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.stages import accumulators, by_column
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     LOG2_E,
@@ -38,9 +33,13 @@ from jaxdsa._src.kernels.sm90.tiles import (
     load_small,
     rowsum_of_product,
     swizzled_smem,
-    transposed,
-    wgmma_sum,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.scatter import Scatter
+from jaxdsa._src.kernels.sm90.sparse.locality import Pace
+from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.stages import accumulators, by_column
+from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 
 class _Part(NamedTuple):

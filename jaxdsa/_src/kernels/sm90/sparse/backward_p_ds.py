@@ -16,17 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
-from jaxdsa._src.kernels.sm90.sparse.pipeline import (
-    Pipeline,
-    WorkTile,
-    persistent_blocks,
-    persistent_loop,
-)
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     LOG2_E,
@@ -37,8 +29,16 @@ from jaxdsa._src.kernels.sm90.tiles import (
     load_small,
     rowsum_of_product,
     swizzled_smem,
-    transposed,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.sparse.pipeline import (
+    Pipeline,
+    WorkTile,
+    persistent_blocks,
+    persistent_loop,
+)
+from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 
 class _Smem(NamedTuple):

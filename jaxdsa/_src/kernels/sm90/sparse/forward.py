@@ -19,20 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel, round_up
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, TiledSelection
-from jaxdsa._src.kernels.sm90.sparse.pipeline import (
-    STAGES,
-    Pipeline,
-    WorkTile,
-    persistent_blocks,
-    persistent_loop,
-    stage_of,
-)
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.sparse.targets import BLOCK_TILES
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
     LOG2_E,
@@ -43,8 +32,19 @@ from jaxdsa._src.kernels.sm90.tiles import (
     full,
     load_small,
     swizzled_smem,
-    transposed,
 )
+from jaxdsa._src.kernels.sm90 import ptx
+from jaxdsa._src.kernels.sm90.sparse.pipeline import (
+    STAGES,
+    Pipeline,
+    WorkTile,
+    persistent_blocks,
+    persistent_loop,
+    stage_of,
+)
+from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
+from jaxdsa._src.kernels.sm90.sparse.targets import BLOCK_TILES
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 _PV_CONSUMERS, _QK_CONSUMER, _PRODUCER = 2, 2, 3
 _Q_IN_REGISTERS = 384  # Channels. The others stay in SMEM.

@@ -12,8 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.tiles import sm_count
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.tiles import sm_count
 from jaxdsa._src.sequence.selection import Selection, sort_rows
 
 _NEIGHBOURS = 64  # About as many queries as run at once.

@@ -18,10 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.kv_tiles import KvTiles, mask_bias
 from jaxdsa._src.kernels.common.launch import round_up
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.kv_tiles import KvTiles, mask_bias
-from jaxdsa._src.kernels.sm90.tiles import (
+from jaxdsa._src.kernels.common.tiles import (
     PER_COLUMN,
     TILE,
     down_rows,
@@ -29,6 +28,7 @@ from jaxdsa._src.kernels.sm90.tiles import (
     sm_count,
     swizzled_smem,
 )
+from jaxdsa._src.kernels.sm90 import ptx
 
 STAGES = 3
 # For one block. Were there only one wave, a block queued behind a collective would delay the end.

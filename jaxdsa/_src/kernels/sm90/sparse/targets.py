@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.tiles import COMPILER_PARAMS, TILE, across_columns, full, load_small
+from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS, TILE, across_columns, full, load_small
 
 BLOCK_TILES = 16
 _HEADS_IN_FLIGHT = 8

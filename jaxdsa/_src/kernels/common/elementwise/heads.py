@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.elementwise import HeadOptions, Heads
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.elementwise.activations import activate
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.elementwise.activations import activate
-from jaxdsa._src.kernels.sm90.tiles import across_columns, block_coordinates, full, load_small
+from jaxdsa._src.kernels.common.tiles import across_columns, block_coordinates, full, load_small
 
 TOKENS, CHANNELS = 16, 32
 # Eight lanes share a token, and both channels of a rotating pair lie in one thread.

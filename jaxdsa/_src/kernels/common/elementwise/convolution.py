@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.elementwise import Convolved
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.elementwise.activations import activate
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.sm90.elementwise.activations import activate
-from jaxdsa._src.kernels.sm90.tiles import COMPILER_PARAMS, block_coordinates, full, load_small
+from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS, block_coordinates, full, load_small
 
 CHANNELS = 512
 _LAYOUT = plgpu.Layout.WG_STRIDED((CHANNELS,), vec_size=4)

@@ -12,9 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.stages import BLOCK
-from jaxdsa._src.kernels.sm90.tiles import PER_ROW, TILE, load_small, sm_count
+from jaxdsa._src.kernels.common import ptx
+from jaxdsa._src.kernels.common.tiles import BLOCK, PER_ROW, TILE, load_small, sm_count
 from jaxdsa._src.sequence.bits import WORD
 from jaxdsa._src.sequence.selection import Ranges, first_rows
 

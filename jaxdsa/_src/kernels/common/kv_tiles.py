@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.launch import pad_to, round_up
-from jaxdsa._src.kernels.sm90.tiles import TILE, load_small, sm_count
+from jaxdsa._src.kernels.common.tiles import TILE, load_small, sm_count
 from jaxdsa._src.sequence.selection import Selection, used_span
 
 

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.ptx.assembly import (
+from jaxdsa._src.kernels.common.ptx.assembly import (
     SCALAR,
     address_of,
     assemble,

@@ -6,7 +6,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.sm90.ptx.assembly import ONE_THREAD, SCALAR, address_of, assemble
+from jaxdsa._src.kernels.common.ptx.assembly import ONE_THREAD, SCALAR, address_of, assemble
 
 
 def count_up(counter: Ref) -> None:

@@ -1,4 +1,4 @@
-"""`ElementwiseBackend` on Hopper: padding to whole tiles, and launches."""
+"""`ElementwiseBackend` for every GPU: padding to whole tiles, and launches."""
 
 import itertools
 from typing import Any
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.contracts.elementwise import Convolved, HeadOptions, Heads
+from jaxdsa._src.kernels.common.elementwise import convolution
+from jaxdsa._src.kernels.common.elementwise import heads as by_head
 from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
-from jaxdsa._src.kernels.sm90.elementwise import convolution
-from jaxdsa._src.kernels.sm90.elementwise import heads as by_head
 
 
 @launches_kernels

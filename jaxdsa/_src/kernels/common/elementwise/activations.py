@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.kernels.sm90.tiles import LOG2_E
+from jaxdsa._src.kernels.common.tiles import LOG2_E
 
 
 def activate(name: str, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,8 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jaxdsa._src.kernels.sm90.ptx.assembly import assemble, scalars_of, words_of
-from jaxdsa._src.kernels.sm90.tiles import ACC_LAYOUT, PER_ROW
+from jaxdsa._src.kernels.common.ptx.assembly import assemble, scalars_of, words_of
+from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, PER_ROW
 
 
 def swap_pairs(matrix: jax.Array) -> jax.Array:
@@ -81,9 +81,11 @@ def mask_logits(s: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(ACC_LAYOUT, PER_ROW, PER_ROW), return_type=_like(s, s.dtype))
     def mask(_: Any, s: Any, start: Any, stop: Any) -> Any:
-        logits = scalars_of(s).reshape(-1, 2, 2)  # Eight columns, upper or lower row, a pair.
-        for half, bounds in enumerate(zip(scalars_of(start), scalars_of(stop), strict=True)):
-            row = logits[:, half].flatten()
+        # The axes are 64 rows, eight columns, the upper or the lower row, and a pair.
+        logits = scalars_of(s).reshape(-1, s.shape[1] // 8, 2, 2)
+        for index, bounds in enumerate(zip(scalars_of(start), scalars_of(stop), strict=True)):
+            held = logits[index // 2, :, index % 2]
+            row = held.flatten()
             count = len(row)
             text = f""".reg .b32 lane, low, high; .reg .pred seen;
                 mov.u32 lane, %laneid; and.b32 lane, lane, 3;
@@ -95,7 +97,7 @@ def mask_logits(s: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
                     selp.f32 ${i}, ${count + 2 + i}, 0fFF800000, seen;"""
             returns = f"!llvm.struct<({', '.join(['f32'] * count)})>"
             kept = assemble(text, "=&f," * count + "r,r" + ",f" * count, [*bounds, *row], returns)
-            logits[:, half].flat = [llvm.extractvalue(row[0].type, kept, [i]) for i in range(count)]
+            held.flat = [llvm.extractvalue(row[0].type, kept, [i]) for i in range(count)]
         pair = s.registers.item(0).type
         return _holding([vector.from_elements(pair, list(x)) for x in logits.reshape(-1, 2)], s)
 
@@ -109,15 +111,17 @@ def mask_by_bits(s: jax.Array, *words: jax.Array) -> jax.Array:
         arg_types=(ACC_LAYOUT, *[PER_ROW] * len(words)), return_type=_like(s, s.dtype)
     )
     def mask(_: Any, s: Any, *words: Any) -> Any:
-        logits = scalars_of(s).reshape(-1, 4, 2, 2)  # A word, eight columns, a row, a pair.
+        # The axes are 64 rows, a word, eight columns, the upper or the lower row, and a pair.
+        logits = scalars_of(s).reshape(-1, len(words), 4, 2, 2)
         text = """.reg .b32 own, bit; .reg .pred seen;
             mov.u32 own, %laneid; and.b32 own, own, 3; shl.b32 own, own, 1; shr.u32 own, $8, own;"""
         for i in range(8):
             text += f"""and.b32 bit, own, {1 << i // 2 * 8 + i % 2}; setp.ne.u32 seen, bit, 0;
                 selp.f32 ${i}, ${9 + i}, 0fFF800000, seen;"""
-        for columns, word in zip(logits, words, strict=True):
-            for half, bits in enumerate(scalars_of(word)):
-                row, returns = columns[:, half], f"!llvm.struct<({', '.join(['f32'] * 8)})>"
+        for columns, word in zip(logits.swapaxes(0, 1), words, strict=True):
+            for index, bits in enumerate(scalars_of(word)):
+                row = columns[index // 2, :, index % 2]
+                returns = f"!llvm.struct<({', '.join(['f32'] * 8)})>"
                 kept = assemble(text, "=&f," * 8 + "r" + ",f" * 8, [bits, *row.flat], returns)
                 row.flat = [llvm.extractvalue(row.item(0).type, kept, [i]) for i in range(8)]
         pair = s.registers.item(0).type

@@ -1,24 +1,24 @@
-"""Tile sizes, layouts and small helpers that Hopper's kernels share."""
+"""Tile sizes, layouts and small helpers that all kernels share."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.base import device
 from jaxdsa._src.kernels.common.compat import Ref
 
-TILE = 64  # WGMMA's M, and the 16-bit channels in one 128-byte swizzled line.
+TILE = 64  # The rows of a warpgroup's product, and the 16-bit channels in a 128-byte line.
+BLOCK = 2 * TILE  # The rows that a block usually owns.
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # The online softmax's first maximum. It is finite, to keep inf - inf out.
 
 SWIZZLED = (plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128))
 # An accumulator's register layout, and those of a value for each of its rows or columns.
+# Four warps that use `mma.sync` hold theirs just as WGMMA does.
 ACC_LAYOUT = plgpu.Layout.WGMMA
 PER_ROW = ACC_LAYOUT.reduce(1)
 PER_COLUMN = ACC_LAYOUT.reduce(0)
@@ -71,26 +71,12 @@ def rowsum_of_product(*buffers: Ref) -> jax.Array:
     return plgpu.layout_cast((left * right).sum(axis=1), PER_ROW)
 
 
-def transposed(ref: Ref) -> Ref:
-    return ref.transpose((1, 0))
-
-
-def wgmma_sum(pairs: Sequence[tuple[Any, Ref]], plus: jax.Array | None = None) -> jax.Array:
-    """`plus + sum(a @ b)` in float32. Each `b` is in SMEM, and each `a` in SMEM or registers."""
-
-    def accumulate(accumulator: Ref) -> jax.Array | None:
-        for a, b in pairs:
-            plgpu.wgmma(accumulator, a, b)
-        return accumulator[...] if plus is None else None
-
-    if plus is None:
-        shape = pairs[0][0].shape[0], pairs[0][1].shape[1]
-        return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
-    return pl.run_state(accumulate)(plgpu.ACC.init(plus))
+def swizzling(dtype: Any) -> tuple[Any, Any]:
+    """Rows come in groups of eight lines of 128 bytes. Line r has its 16-byte chunk c at c ^ r."""
+    line = 128 // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)
 
 
 def swizzled_smem(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Scratch that WGMMA can read, with the 128-byte swizzle."""
-    line = 128 // jnp.dtype(dtype).itemsize
-    transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    """Scratch that the matrix products can read without bank conflicts."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(dtype))

@@ -1,4 +1,4 @@
-"""How a GPU generation presents its kernels. Importing this does not import Pallas."""
+"""How a family of kernels presents itself. Importing this does not import Pallas."""
 
 import dataclasses
 import re
@@ -18,7 +18,7 @@ from jaxdsa._src.contracts.sparse_mla import SparseMlaBackend
 
 
 class Kernels(NamedTuple):
-    """An operation that a generation leaves out takes the XLA path."""
+    """An operation that a family leaves out goes to the next family, or to the XLA path."""
 
     attention: SparseMlaBackend | None = None
     dense: CausalAttentionBackend | None = None
@@ -30,17 +30,18 @@ class Kernels(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation:
+class KernelFamily:
+    name: str
     description: str  # Completes "the kernels need ...".
-    compute_capability: str
+    capabilities: str  # A pattern for the compute capabilities that it runs on.
     kinds: str  # A pattern for the names of devices that are not there, and so have no capability.
     oldest_jax: tuple[int, ...]
     load: Callable[[], Kernels]  # Called late: an older JAX cannot import them.
 
-    def includes(self, device: Device) -> bool:
+    def runs_on(self, device: Device) -> bool:
         if device.compute_capability is None:
             return re.match(self.kinds, device.kind) is not None
-        return device.compute_capability == self.compute_capability
+        return re.fullmatch(self.capabilities, device.compute_capability) is not None
 
 
 def beyond_limits(dtype: Any, **widths: tuple[int, int]) -> str | None:

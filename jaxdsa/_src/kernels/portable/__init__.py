@@ -1,0 +1,31 @@
+"""Kernels for every NVIDIA GPU since the A100: `mma.sync`, `cp.async`, 99 KB of shared memory.
+
+All warps of a block do the same work, so these are the kernels to read first. Start with
+`toolkit.py`, and then `dense/forward.py`.
+"""
+
+from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
+
+
+def _load() -> Kernels:
+    kernels = Kernels()
+
+    # dense
+
+    # delta
+
+    # sparse
+
+    # indexer
+
+    return kernels
+
+
+PORTABLE = KernelFamily(
+    name="portable",
+    description="an NVIDIA GPU of compute capability 8.0 or later (A100, L4, H100, B200)",
+    capabilities=r"([89]|\d\d)\.\d+",
+    kinds=r"(NVIDIA )?(G?[ABHL]\d|RTX (A\d|PRO|\d+ Ada)|GeForce RTX [3-9]0)",
+    oldest_jax=(0, 11, 2),
+    load=_load,
+)

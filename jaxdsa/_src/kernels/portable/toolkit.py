@@ -1,0 +1,75 @@
+"""What every portable kernel is made of, beside the copies and barriers in `ptx/`.
+
+A block has one or more warpgroups of 128 threads, and an array in a kernel is spread over the
+registers of one warpgroup. A mainloop goes like this:
+
+    ptx.wait_for_copies()           # This thread's part of the tile has arrived,
+    ptx.sync_block()                # and so has everyone's. Nobody reads the other buffer now,
+    ptx.copy_rows(...)              # so the next tile may go there,
+    total = mma_sum(..., total)     # while the matrix units work on this one.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxdsa._src.base import device
+from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS
+from jaxdsa._src.kernels.portable import ptx
+from jaxdsa._src.kernels.portable.ptx.products import View
+
+LEAST_SHARED_MEMORY = 99 * 1024  # What a block may use on an L4 or an RTX card.
+_TAKEN_BY_MOSAIC = 1024  # It declares one byte, and aligns the kernel's scratch after that.
+
+
+def shared_memory() -> int:
+    """The bytes for a kernel's scratch. `JAXDSA_SHARED_MEMORY_KB` lowers them, to test tiles."""
+    available = device.target_device().shared_memory or LEAST_SHARED_MEMORY
+    if limit := os.environ.get("JAXDSA_SHARED_MEMORY_KB"):
+        available = min(available, 1024 * int(limit))
+    return available - _TAKEN_BY_MOSAIC
+
+
+def launch(
+    body: Callable[..., None], blocks: int, out_type: Any, scratch: Any, warpgroups: int = 1
+) -> Callable[..., Any]:
+    """`body(*inputs, *outputs, *scratch)` runs with the axes "block" and "warpgroup"."""
+    return pallas_kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+    )
+
+
+def mma_sum(
+    pairs: Sequence[tuple[jax.Array | Ref | View, Ref | View]], plus: jax.Array | None = None
+) -> jax.Array:
+    """`plus + sum(a @ b)` in float32, from operands of 16 bits.
+
+    Each `b` is a tile of swizzled SMEM, and each `a` such a tile or an array in `ACC_LAYOUT`.
+    M is a multiple of 64, K of 16 and N of 8. Every warp reads all of `b`, so with an M of 64,
+    SMEM's bandwidth bounds the product, and with 128 the matrix units do.
+    """
+    for a, b in pairs:
+        plus = ptx.mma(a if isinstance(a, jax.Array) else View.of(a), View.of(b), plus)
+    assert plus is not None
+    return plus
+
+
+def transposed(tile: Ref | View) -> View:
+    view = View.of(tile)
+    return view._replace(is_transposed=not view.is_transposed)
+
+
+def columns(tile: Ref, start: int, size: int) -> View:
+    """Part of a tile, as an operand. Pallas's own slices must be whole lines of 64 columns."""
+    return View(tile, start, size)
