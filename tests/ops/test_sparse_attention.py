@@ -56,10 +56,10 @@ def test_every_form_of_the_kernels(path, heads, widths, size, slots, repeatable)
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, 32])
 def test_chunks_of_queries_and_parts_of_lists(monkeypatch, size):
-    from jaxdsa._src.kernels.sm90.grouped import backend
+    from jaxdsa._src.kernels.common import grouped
 
-    monkeypatch.setattr(backend, "_CHUNK_BYTES", 4_000_000)
-    monkeypatch.setattr(backend, "_CACHED_BYTES", 1)
+    monkeypatch.setattr(grouped, "_CHUNK_BYTES", 4_000_000)
+    monkeypatch.setattr(grouped, "_CACHED_BYTES", 1)
     check_grouped(KERNELS, grouped_case(KERNELS, IDS, (4, 2), (64, 64), size, 777 // size), size)
 
 

@@ -21,6 +21,13 @@ def wide_type(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
+def d_out_dot_out(d_out: jax.Array, out: jax.Array) -> jax.Array:
+    """For the gradient of an attention's softmax. A rotation of both leaves it unchanged."""
+    wide = wide_type(out.dtype)
+    # A query with no keys gives zeros. Its cotangent may be NaN, as it often is on padding.
+    return jnp.where(out.any(axis=-1), (d_out.astype(wide) * out.astype(wide)).sum(axis=-1), 0)
+
+
 def numpy_for(*arrays: Any) -> Any:
     """NumPy unless an array is JAX's, so that work on the host stays on the host."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

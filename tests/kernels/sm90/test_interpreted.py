@@ -76,10 +76,10 @@ def test_grouped_attention(lengths, heads, widths, size, slots, repeatable):
 
 
 def test_grouped_attention_in_parts(monkeypatch):
-    from jaxdsa._src.kernels.sm90.grouped import backend
+    from jaxdsa._src.kernels.common import grouped
 
-    monkeypatch.setattr(backend, "_CACHED_BYTES", 1)
-    monkeypatch.setattr(backend, "_SHORTEST_PART", 1)
+    monkeypatch.setattr(grouped, "_CACHED_BYTES", 1)
+    monkeypatch.setattr(grouped, "_SHORTEST_PART", 1)
     inputs, (indices, ids), cotangent = grouped_case(KERNELS, segments([3]), (2, 2), (8, 8), 1, 130)
     indices[0, 2, 0] = np.arange(130) // 50  # Each tile ends on another row.
     check_grouped(KERNELS, (inputs, (indices, ids), cotangent))

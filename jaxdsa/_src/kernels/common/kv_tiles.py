@@ -92,6 +92,9 @@ class KvTiles:
         """All -1 past the last step, so that a gather needs no branch around it."""
         return ids | jnp.where(step < self.steps, 0, -1)
 
+    def to_gather(self, step: Any, layout: Any) -> jax.Array:
+        return self.masked(step, self.load(step, layout))
+
 
 def mask_bias(ids: jax.Array) -> jax.Array:
     """What S starts from: -inf where a slot holds no row."""

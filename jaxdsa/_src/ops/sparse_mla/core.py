@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxdsa._src.base.arrays import wide_type
+from jaxdsa._src.base.arrays import d_out_dot_out, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.sparse_mla import SparseMlaBackend
 from jaxdsa._src.ops import remat
@@ -115,7 +115,7 @@ def _backward(options: SparseMlaOptions, residuals: Any, cotangents: Any) -> tup
     (d_out, d_lse), lse = cotangents, jnp.logaddexp(lse_of_keys, sinks[:, None])
     exchange, delta = Exchange(shards, shared, local, unroll=_HOPS_PER_PASS), -d_lse
     if exchange.in_parts:  # Once, so that no hop reads the output.
-        delta, out = delta + xla.d_out_dot_out(d_out, out), None
+        delta, out = delta + d_out_dot_out(d_out, out), None
 
     def visit(keys: Keys) -> tuple[Any, jax.Array]:
         d_query, d_kv, product = options.backend.backward(

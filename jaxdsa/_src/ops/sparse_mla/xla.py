@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdsa._src.base.arrays import fold_batch, wide_type
+from jaxdsa._src.base.arrays import d_out_dot_out, fold_batch, wide_type
 from jaxdsa._src.ops.blocks import Window, fold_windows, product, scan_queries, window_width
 from jaxdsa._src.ops.sparse_mla.merge import Partial
 from jaxdsa._src.sequence.rope import rotate_last
@@ -95,13 +95,6 @@ def backward(
         block, jnp.zeros_like(rows, wide), inputs, query_bytes(query, selection)
     )
     return d_query.reshape(query.shape), d_rows.reshape(kv.shape), from_out
-
-
-def d_out_dot_out(d_out: jax.Array, out: jax.Array) -> jax.Array:
-    """A rotation keeps it, so the output need not be turned forward again."""
-    wide = wide_type(out.dtype)
-    # A query with no keys gives zeros. Its cotangent may be NaN, as it often is on padding.
-    return jnp.where(out.any(axis=-1), (d_out.astype(wide) * out.astype(wide)).sum(axis=-1), 0)
 
 
 def masked_logits(query: jax.Array, keys: jax.Array, window: Window, scale: float) -> jax.Array:

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.scatter import Scatter
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -34,7 +35,6 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.scatter import Scatter
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 KEYS = WIDTH = 2 * TILE  # After padding.

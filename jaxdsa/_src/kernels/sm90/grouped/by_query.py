@@ -14,8 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.grouped import HEAD_MULTIPLE
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection, mask_bias
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.scatter import Scatter
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     LOG2_E,
@@ -30,10 +32,7 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.scatter import Scatter
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
-
-HEAD_MULTIPLE = 16  # WGMMA's K, which the heads are for dK and dV.
 
 
 def attend_by_query(
@@ -47,13 +46,13 @@ def attend_by_query(
         keys, values, q_tile, p_tile, q_full = scratch
         kv_tiles = KvTiles.of(selection, item)
         plgpu.copy_gmem_to_smem(query.at[item], q_tile, q_full)
-        ptx.gather_rows(key, first := _ids_to_gather(kv_tiles, 0), keys)
+        ptx.gather_rows(key, first := kv_tiles.to_gather(0, ptx.GATHER_LAYOUT), keys)
         ptx.cp_async_wait(pending=1)
         ptx.gather_rows(value, first, values)
         plgpu.barrier_wait(q_full)
 
         def step(index: jax.Array, carry: Any) -> Any:
-            (o, total, top), following = carry, _ids_to_gather(kv_tiles, index + 1)
+            (o, total, top), following = carry, kv_tiles.to_gather(index + 1, ptx.GATHER_LAYOUT)
             bias = across_columns(mask_bias(kv_tiles.load(index, PER_ROW)), heads)
             ptx.cp_async_wait(pending=1)
             plgpu.commit_smem()
@@ -112,13 +111,16 @@ def gradients_by_query(
         for source, *targets in (query, q_tile, q_narrow), (d_out, do_tile, do_narrow):
             for target in targets:
                 plgpu.copy_gmem_to_smem(source, target, q_do_full)
-        ptx.gather_rows(key, first := _ids_to_gather(kv_tiles, 0), keys)
+        ptx.gather_rows(key, first := kv_tiles.to_gather(0, ptx.GATHER_LAYOUT), keys)
         ptx.gather_rows(value, first, values)
         lse, delta = load_small(lse, PER_COLUMN) * LOG2_E, load_small(delta, PER_COLUMN)
         plgpu.barrier_wait(q_do_full)
 
         def step(index: jax.Array, dq: jax.Array) -> jax.Array:
-            ids, following = kv_tiles.load(index, PER_ROW), _ids_to_gather(kv_tiles, index + 1)
+            ids, following = (
+                kv_tiles.load(index, PER_ROW),
+                kv_tiles.to_gather(index + 1, ptx.GATHER_LAYOUT),
+            )
             ptx.cp_async_wait()
             plgpu.commit_smem()
             s = wgmma_sum([(keys, transposed(q_tile))]) * (scale * LOG2_E)
@@ -150,10 +152,6 @@ def gradients_by_query(
     ]
     launch = _launch(grouped_attention_backward, items, [(items, dim, heads)], scratch)
     return launch([*per_query, key, value, selection], d_kv)[0]
-
-
-def _ids_to_gather(kv_tiles: KvTiles, step: Any) -> jax.Array:
-    return kv_tiles.masked(step, kv_tiles.load(step, ptx.GATHER_LAYOUT))
 
 
 def _store_transposed(tile: Ref, matrix: jax.Array) -> None:

@@ -18,6 +18,8 @@ from jaxdsa._src.kernels.common.launch import (
     round_up,
     unfold,
 )
+from jaxdsa._src.kernels.common.scatter import Scatter
+from jaxdsa._src.kernels.common.sparse.limits import WIDEST_KEY
 from jaxdsa._src.kernels.common.tiles import BLOCK, LOG2_E, LOWEST, TILE, across_columns
 from jaxdsa._src.kernels.sm90.dense import backend as dense
 from jaxdsa._src.kernels.sm90.dense.head_sums import PATCH_KEYS, sum_over_heads
@@ -25,8 +27,7 @@ from jaxdsa._src.kernels.sm90.dense.relu_gradients import through_relu
 from jaxdsa._src.kernels.sm90.indexer.loss_gradients import accumulate_index_gradients
 from jaxdsa._src.kernels.sm90.indexer.loss_terms import MOST_BLOCK_HEADS, reduce_over_heads
 from jaxdsa._src.kernels.sm90.indexer.topk_backend import WIDEST_INDEX_KEY
-from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
-from jaxdsa._src.kernels.sm90.sparse.backend import WIDEST_KEY
+from jaxdsa._src.kernels.sm90.scatter import scatter_add_rows
 from jaxdsa._src.sequence.selection import Ranges, Selection, as_mask
 
 _UPDATE_BYTES = 600_000_000  # Room for the dK tiles of one launch, with repeatable sums.

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.scatter import Scatter
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -30,7 +31,6 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.scatter import Scatter
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 

@@ -1,5 +1,6 @@
 """`SparseMlaBackend` on Hopper, for any batch, head count and top-k: padding and launches."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base.arrays import fold_batch
-from jaxdsa._src.kernels.common.family import beyond_limits
 from jaxdsa._src.kernels.common.kv_tiles import most_steps, tile_selection
 from jaxdsa._src.kernels.common.launch import (
     fold_and_pad,
@@ -17,29 +17,26 @@ from jaxdsa._src.kernels.common.launch import (
     round_up,
     unfold,
 )
-from jaxdsa._src.kernels.common.splits import merge_splits, split_count, split_range
-from jaxdsa._src.kernels.common.tiles import LOG2_E, TILE, sm_count
-from jaxdsa._src.kernels.sm90.scatter import Scatter, scatter_add_rows
+from jaxdsa._src.kernels.common.scatter import Scatter
+from jaxdsa._src.kernels.common.sparse import limits
+from jaxdsa._src.kernels.common.sparse.rotation import Rotation
+from jaxdsa._src.kernels.common.sparse.step import attend_in_splits
+from jaxdsa._src.kernels.common.sparse.targets import log_targets
+from jaxdsa._src.kernels.common.splits import split_count
+from jaxdsa._src.kernels.common.tiles import TILE, sm_count
+from jaxdsa._src.kernels.sm90.scatter import scatter_add_rows
 from jaxdsa._src.kernels.sm90.sparse.backward_dq_dkv import BLOCK_HEADS, accumulate_dq_dkv
 from jaxdsa._src.kernels.sm90.sparse.backward_fused import fused_gradients
 from jaxdsa._src.kernels.sm90.sparse.backward_p_ds import compute_p_ds
 from jaxdsa._src.kernels.sm90.sparse.forward import attend
 from jaxdsa._src.kernels.sm90.sparse.locality import Pace, plan_for_cache
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.sparse.targets import log_sums
 from jaxdsa._src.sequence.selection import Selection
 
-WIDEST_KEY, WIDEST_VALUE = 576, 512  # What fits in a block's SMEM and registers.
 # Room for the P and dS of one chunk of tokens, and with repeatable sums for its dKV tiles too.
 # The fused kernel takes the same chunks, so that each has a guess of its own about the cache.
 _P_DS_BYTES, _REPEATABLE_BYTES = 1_200_000_000, 3_600_000_000
 
-
-def declines(dtype: Any, *, key_dim: int, value_dim: int, rotates: bool) -> str | None:
-    reason = beyond_limits(dtype, key=(key_dim, WIDEST_KEY), value=(value_dim, WIDEST_VALUE))
-    if reason is None and rotates and value_dim % 2:  # A pair must lie within one thread.
-        return f"with inverse_rope the kernels need an even value_dim, not {value_dim}"
-    return reason
+declines = limits.declines
 
 
 @launches_kernels
@@ -55,10 +52,9 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     batch, tokens, heads, _ = query.shape
     splits = split_count(batch * pl.cdiv(heads, TILE), most_steps(selection) * TILE, 1)
-    if tokens == 1 and splits > 1:  # Each split of the keys becomes a token.
-        query, angles = jax.tree.map(lambda x: x.repeat(splits, axis=1), (query, inverse_angles))
-        given = query, kv, _split(selection, splits), jnp.full_like(sinks, -jnp.inf), angles
-        return merge_splits(*forward(*given, scale=scale, value_dim=value_dim), sinks)
+    if tokens == 1 and splits > 1:
+        whole = functools.partial(forward, scale=scale, value_dim=value_dim)
+        return attend_in_splits(whole, splits, query, kv, selection, sinks, inverse_angles)
     rotation = None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim)
     return _attend(query, kv, selection, sinks, rotation, value_dim, scale=scale)
 
@@ -70,10 +66,7 @@ def forward_with_targets(
     """It stores P, so that the targets need no second product of queries and keys."""
     given = query, kv, Selection(indices), jnp.full((len(query), query.shape[2]), -jnp.inf), None
     out, lse, p, maxima = _attend(*given, value_dim, scale=scale, stores_p=True)
-    tokens, heads = len(p), query.shape[2]
-    log2_sums = pad_to(fold_batch(lse), tokens, heads) * LOG2_E
-    weights = jnp.exp2(maxima[..., :heads] - log2_sums[:, None])
-    targets = log_sums(fold_batch(p), fold_batch(weights)).reshape(tokens, -1)
+    targets = log_targets(p, maxima, pad_to(fold_batch(lse), len(p), query.shape[2]))
     return out, lse, unfold(targets, indices.shape)
 
 
@@ -156,14 +149,6 @@ def backward(
         unfold(d_kv, kv_shape),
         unfold(jax.freeze(do_dot_o), query_shape[:3]),
     )
-
-
-def _split(selection: Selection, splits: int) -> Selection:
-    if (indices := selection.indices) is not None:
-        slots = round_up(indices.shape[2], splits * TILE)
-        indices = pad_to(indices, len(indices), 1, slots, fill=-1).reshape(len(indices), splits, -1)
-    ranges = tuple(split_range(bounds, splits) for bounds in selection.ranges)
-    return Selection(indices, ranges, longest_ranges=selection.longest_ranges)
 
 
 def _padded_sizes(heads: int, dim: int, value_dim: int) -> tuple[int, int, int]:

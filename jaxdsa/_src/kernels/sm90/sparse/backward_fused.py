@@ -21,6 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection, mask_bias
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.scatter import Scatter
+from jaxdsa._src.kernels.common.sparse.rotation import Rotation
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -35,9 +37,7 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.scatter import Scatter
 from jaxdsa._src.kernels.sm90.sparse.locality import Pace
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.stages import accumulators, by_column
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 

@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.sparse.rotation import Rotation
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -37,7 +38,6 @@ from jaxdsa._src.kernels.sm90.sparse.pipeline import (
     persistent_blocks,
     persistent_loop,
 )
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
 from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 

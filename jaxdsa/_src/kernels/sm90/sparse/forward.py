@@ -21,6 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel, round_up
+from jaxdsa._src.kernels.common.sparse.rotation import Rotation
+from jaxdsa._src.kernels.common.sparse.targets import BLOCK_TILES
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     COMPILER_PARAMS,
@@ -42,8 +44,6 @@ from jaxdsa._src.kernels.sm90.sparse.pipeline import (
     persistent_loop,
     stage_of,
 )
-from jaxdsa._src.kernels.sm90.sparse.rotation import Rotation
-from jaxdsa._src.kernels.sm90.sparse.targets import BLOCK_TILES
 from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 _PV_CONSUMERS, _QK_CONSUMER, _PRODUCER = 2, 2, 3
@@ -80,7 +80,7 @@ def attend(
 
     H is a multiple of 64, Dv one of 128, and D is Dv or Dv + 64. With `stores_p`, it also
     gives the listed tiles' P [N, tiles, H, 64] before normalisation, and the maxima that it is
-    relative to, in base 2. Their N is padded for `log_sums`, and unused tiles stay unwritten.
+    relative to, in base 2. Their N is padded for `log_targets`, and unused tiles stay unwritten.
     """
     tokens, heads, dim = query.shape
     blocks = persistent_blocks(tokens, heads)
@@ -283,17 +283,12 @@ def _pv(
         staging[...] = o_part.astype(out.dtype)
         for tile in rotation.tiles if rotation else ():
             owner, column = divmod(tile * TILE, pipeline.width)
-            if owner // _PV_CONSUMERS == number:
+            if rotation and owner // _PV_CONSUMERS == number:
                 pl.when(part == owner)(
-                    functools.partial(_store_turned, o_part, rotation, tile, column, staging)
+                    functools.partial(rotation.store_turned, o_part, tile, column, staging)
                 )
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staging, out.at[:, pipeline.channels(part)])
     for done, part in enumerate(parts, 1):
         plgpu.wait_smem_to_gmem(len(parts) - done, wait_read_only=True)
         pipeline.consumer_release(last, part)
-
-
-def _store_turned(o_part: jax.Array, rotation: Any, tile: int, column: int, buffer: Ref) -> None:
-    turned = rotation.turn(o_part[:, column : column + TILE], tile)
-    buffer[:, pl.ds(column, TILE)] = turned.astype(buffer.dtype)

@@ -36,13 +36,18 @@ class Rotation:
         return Rotation(self.factors.at[token], self.tiles)
 
     def turn(self, values: jax.Array, tile: int) -> jax.Array:
-        """One token's float32 [64 heads, 64 channels]."""
+        """One token's float32 [heads, 64 channels]."""
         channels = pl.ds((tile - self.tiles.start) * TILE, TILE)
         own, other = (
-            down_rows(load_small(self.factors.at[row, channels], PER_COLUMN), TILE)
+            down_rows(load_small(self.factors.at[row, channels], PER_COLUMN), len(values))
             for row in range(2)
         )
         return values * own + ptx.swap_pairs(values) * other
+
+    def store_turned(self, values: jax.Array, tile: int, first_column: int, buffer: Ref) -> None:
+        """Turns the 64 columns of `values` that are `tile`, into the same columns of `buffer`."""
+        turned = self.turn(values[:, first_column : first_column + TILE], tile)
+        buffer[:, pl.ds(first_column, TILE)] = turned.astype(buffer.dtype)
 
     def turn_in_place(self, buffer: Ref, tile: int, first_column: int) -> None:
         """In swizzled SMEM [heads, channels]. Call `plgpu.commit_smem()` afterwards."""

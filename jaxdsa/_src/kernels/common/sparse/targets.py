@@ -12,9 +12,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.base.arrays import fold_batch
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
-from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS, TILE, across_columns, full, load_small
+from jaxdsa._src.kernels.common.tiles import (
+    COMPILER_PARAMS,
+    LOG2_E,
+    TILE,
+    across_columns,
+    full,
+    load_small,
+)
 
 BLOCK_TILES = 16
 _HEADS_IN_FLIGHT = 8
@@ -24,7 +32,16 @@ _LAYOUT = plgpu.Layout.TILED(
 )
 
 
-def log_sums(p: jax.Array, weights: jax.Array) -> jax.Array:
+def log_targets(p: jax.Array, maxima: jax.Array, lse: jax.Array) -> jax.Array:
+    """[N, slots], from P [N, tiles, H, 64], the maxima that it is relative to, in base 2, and the
+    LSE [N, the heads that count]. N is a multiple of `BLOCK_TILES`.
+    """
+    log2_sums = lse * LOG2_E
+    weights = jnp.exp2(maxima[..., : lse.shape[1]] - log2_sums[:, None])
+    return _log_sums(fold_batch(p), fold_batch(weights)).reshape(len(p), -1)
+
+
+def _log_sums(p: jax.Array, weights: jax.Array) -> jax.Array:
     """P [tiles, H, 64] and weights [tiles, the heads that count] give [tiles, 64]."""
     tiles, heads = weights.shape
 
