@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.kernels.sm90.indexer import topk_backend
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
+from jaxdsa._src.ops.indexer_topk.core import topk_options
 from jaxdsa.nnx import (
     DeepSeekSparseAttentionConfig,
     GatedDeltaNetConfig,
@@ -100,7 +100,8 @@ def block_maxima():
     rows = np.arange(TOKENS, dtype=np.int32)[None]
 
     def run(query, key, weights):
-        return topk_backend.select(query, key, weights, None, (0 * rows, rows), rows, None, topk=15)
+        backend = topk_options(query.dtype, 128, 15, False, "mosaic_gpu").backend
+        return backend.select(query, key, weights, None, (0 * rows, rows), rows, None, topk=15)
 
     return run, (normal(1, 128), normal(128, 128), normal(1))
 

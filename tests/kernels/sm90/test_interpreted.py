@@ -163,16 +163,16 @@ def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, heads, 
 
 
 def test_selection_in_several_launches(monkeypatch):
-    from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
+    from jaxdsa._src.kernels.common.indexer import topk
 
-    monkeypatch.setattr(indexer, "_MOST_BYTES", 1)
+    monkeypatch.setattr(topk, "_MOST_BYTES", 1)
     ids = segments([9, -110, 12, -130, 6, -3])
     check_topk(KERNELS, index_case(KERNELS, *ids.shape, heads=7), ids, topk=5)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_running_selection_over_long_ranges(fp8):
-    from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
+    from jaxdsa._src.kernels.sm90.indexer.backend import TOPK
     from jaxdsa._src.ops.indexer_topk import xla
 
     query, key, weights = map(jnp.asarray, index_case(KERNELS, 1, 4, heads=2, rows=2300))
@@ -188,9 +188,7 @@ def test_a_running_selection_over_long_ranges(fp8):
             best = backend.select(query, key, weights, scales, slots, rows, best, topk=33)
         return backend.ascending_rows(best, topk=33, merged=True)
 
-    np.testing.assert_array_equal(
-        *(jax.jit(functools.partial(two_hops, b))() for b in (indexer, xla))
-    )
+    np.testing.assert_array_equal(*(jax.jit(functools.partial(two_hops, b))() for b in (TOPK, xla)))
 
 
 @pytest.mark.parametrize(("sizes", "slots"), [((130, 576, 70, 128), 130), ((3, 24, 3, 8), 3)])
@@ -201,7 +199,7 @@ def test_sparse_loss(sizes, slots):
 
 
 def test_a_repeatable_loss_in_several_launches(monkeypatch):
-    from jaxdsa._src.kernels.sm90.indexer import loss_backend as indexer_loss
+    from jaxdsa._src.kernels.common.indexer import loss as indexer_loss
 
     monkeypatch.setattr(indexer_loss, "_UPDATE_BYTES", 50_000)
     ids = segments([4, -1])

@@ -118,7 +118,7 @@ def test_selection_in_one_long_document():
 
 
 def test_fp8_queries_of_three_times_two_to_the_30_bytes():
-    from jaxdsa._src.kernels.sm90.indexer import topk_backend as indexer
+    from jaxdsa._src.kernels.sm90.indexer.backend import TOPK
 
     tokens, fp8 = 3 * 2**17, jnp.float8_e4m3fn
     # From -1 to 1, so that even the short sums of the FP8 matrix units are exact.
@@ -127,7 +127,7 @@ def test_fp8_queries_of_three_times_two_to_the_30_bytes():
         for s in [(1, tokens, 64, 128), (1, tokens, 128)]
     )
     weights, rows = whole_numbers(2, (1, tokens, 64)), jnp.arange(tokens)[None]
-    select = jax.jit(functools.partial(indexer.select, topk=100))
+    select = jax.jit(functools.partial(TOPK.select, topk=100))
     got = select(query, key, weights, None, (rows // 1024 * 1024, rows + 1), rows, None).rows
     tail = (x[:, -1024:].astype(jnp.bfloat16) for x in (query, key, weights))
     np.testing.assert_array_equal(got[0, -1], tokens - 1024 + best_rows(*tail, 0, 1023, 100))

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxdsa._src.base import device
 from jaxdsa._src.kernels.common.compat import Ref
@@ -48,6 +50,29 @@ def launch(
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
     )
+
+
+def prefetching(
+    load: Callable[[jax.Array, jax.Array], None], steps: jax.Array | int, stages: int
+) -> Callable[[jax.Array], jax.Array]:
+    """The first three lines of that mainloop, for a ring of two or more buffers.
+
+    `load(step, stage)` starts a step's copies. The result is to be called with each step in turn.
+    It waits for that step's copies, starts a later step's, and gives the stage to read.
+    """
+
+    def start(step: jax.Array) -> None:
+        pl.when(step < steps)(lambda: load(step, lax.rem(step, stages)))
+        ptx.commit_copies()
+
+    def wait_for(step: jax.Array) -> jax.Array:
+        ptx.wait_for_copies(stages - 2)
+        ptx.sync_block()
+        start(step + stages - 1)
+        return lax.rem(step, stages)
+
+    pl.loop(0, stages - 1)(start)
+    return wait_for
 
 
 def mma_sum(

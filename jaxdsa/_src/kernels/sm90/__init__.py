@@ -8,15 +8,15 @@ def _load() -> Kernels:
     from jaxdsa._src.kernels.sm90.dense import backend as dense
     from jaxdsa._src.kernels.sm90.experts import backend as experts
     from jaxdsa._src.kernels.sm90.grouped import backend as grouped
-    from jaxdsa._src.kernels.sm90.indexer import loss_backend, topk_backend
+    from jaxdsa._src.kernels.sm90.indexer import backend as indexer
     from jaxdsa._src.kernels.sm90.sparse import backend as attention
 
     return Kernels(
         attention=attention,
         dense=dense,
         grouped=grouped,
-        topk=topk_backend,
-        loss=loss_backend,
+        topk=indexer.TOPK,
+        loss=indexer.LOSS,
         delta=delta,
         experts=experts,
     )

@@ -1,7 +1,8 @@
 """Scores of whole blocks, the largest of Q Kᵀ over a block's keys, for patches as in `scores.py`.
 
 Three warpgroups each take 128 blocks, and stream the same key of all of them at a time, so the
-maximum is elementwise. Each loads its own tiles by TMA. Blocks are persistent. L2 bounds it.
+maximum is elementwise. Each loads its own tiles by TMA, which reads zeros past the last block.
+Blocks are persistent. L2 bounds it.
 """
 
 import jax
@@ -11,6 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.indexer.radix_select import KEY_ALIGNMENT, radix_key
+from jaxdsa._src.kernels.common.indexer.topk import Patches
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
@@ -20,20 +23,13 @@ from jaxdsa._src.kernels.common.tiles import (
     sm_count,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90.indexer.scores import (
-    CONSUMERS,
-    KEY_ALIGNMENT,
-    Patches,
-    patch_keys,
-    radix_key,
-)
+from jaxdsa._src.kernels.sm90.indexer.scores import CONSUMERS, patch_keys
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 _STAGES = 2
 
 
 def score_blocks(query: jax.Array, key: jax.Array, patches: Patches, *, columns: int) -> jax.Array:
-    """[N, E] and [S, size, E] give ranks as `score_patches` does."""
     (_, size, dim), width = key.shape, patch_keys(key)
     blocks, each = min(sm_count(), len(patches.query_tile)), width // CONSUMERS
 

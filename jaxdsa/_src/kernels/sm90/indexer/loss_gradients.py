@@ -53,11 +53,6 @@ def accumulate_index_gradients(
     *,
     num_tokens: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """Gives the float32 gradients of `num_tokens` queries and weights, and updates the keys'.
-
-    `weights` [N, G] come divided by `sizes` [N], so that their products with `d_scores`
-    [N, tiles, 64] are near 1: a mean over many tokens makes those too small for float16.
-    """
     _, heads, dim = query.shape
     width = dim if dim <= 2 * TILE else TILE  # Of the dK that fits in registers beside dQ.
 

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.indexer.loss import MOST_BLOCK_HEADS
 from jaxdsa._src.kernels.common.kv_tiles import KvTiles, TiledSelection
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
@@ -28,8 +29,6 @@ from jaxdsa._src.kernels.common.tiles import (
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.wgmma import transposed
 
-MOST_BLOCK_HEADS = 128  # With keys of 576 channels, these and one tile fill SMEM.
-
 
 def reduce_over_heads(
     reduce: Callable[[jax.Array, jax.Array], jax.Array],
@@ -38,10 +37,7 @@ def reduce_over_heads(
     selection: TiledSelection,
     per_head: jax.Array,
 ) -> jax.Array:
-    """[N, H, D], [S, D] and [N, H] give [groups of heads, N, tiles, 64], written on used tiles.
-
-    `reduce` takes Sᵀ and `per_head`, both [64 keys, heads], to one value for each key.
-    """
+    """With keys of 576 channels, a block's heads and one tile fill SMEM."""
     tokens, heads, dim = query.shape
     block_heads = min(heads, MOST_BLOCK_HEADS)
     groups = heads // block_heads

@@ -16,6 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.indexer.radix_select import KEY_ALIGNMENT, radix_key
+from jaxdsa._src.kernels.common.indexer.topk import Patches
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
@@ -35,15 +37,6 @@ from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 CONSUMERS = 3
 _KEYS_EACH = 128  # S and the running scores then take 128 of a thread's 160 registers.
 _STAGES = 6
-KEY_ALIGNMENT = 16  # A patch starts at a multiple of this.
-
-
-class Patches(NamedTuple):
-    """The work of one launch."""
-
-    count: Any  # [1]
-    query_tile: Any  # [capacity]
-    first_key: Any  # [capacity], divided by the alignment.
 
 
 class _Smem(NamedTuple):
@@ -72,10 +65,6 @@ def score_patches(
     *,
     columns: int,
 ) -> jax.Array:
-    """[N, G, E], [S, E], weights [G, N] and scales [S] give the patches' ranks side by side.
-
-    The result is uint32 [64, columns]. A rank is a radix key: a higher score has a lower one.
-    """
     (_, heads, dim), width = query.shape, patch_keys(key)
     each, stages = width // CONSUMERS, _STAGES // _shrinking(key)
     blocks = min(sm_count(), len(patches.query_tile))
@@ -166,11 +155,3 @@ def _score(
         return scores + jnp.maximum(s, 0.0) * across_columns(weight, s.shape[1])
 
     return lax.fori_loop(0, weights.shape[0], add_head, full((TILE, key.shape[0]), 0, ACC_LAYOUT))
-
-
-def radix_key(scores: jax.Array) -> jax.Array:
-    """Unsigned integers that fall as scores rise. Both zeros tie, and so do NaN and -inf."""
-    lowest = float(jnp.finfo(jnp.float32).min)
-    scores = jnp.where(scores == 0, 0.0, jnp.where(scores > lowest, scores, lowest))
-    bits = lax.bitcast_convert_type(scores, jnp.uint32)
-    return jnp.where(scores < 0, bits, bits ^ 0x7FFFFFFF)

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.indexer.radix_select import radix_key
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     COMPILER_PARAMS,
@@ -21,14 +22,12 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90.indexer.scores import radix_key
 from jaxdsa._src.kernels.sm90.prefetch import Prefetched
 from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
 from jaxdsa._src.kernels.sm90.stages import by_column
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
-MOST_HEADS = 128
 _STAGES = 2
 
 
@@ -39,10 +38,6 @@ def score_splits(
     key_scales: jax.Array | None,
     ranges: Ranges,
 ) -> jax.Array:
-    """[B, G, E], [N, E], weights [B, G] and scales [N] give the keys' ranks, uint32 [N + a tile].
-
-    Only those in `ranges` [B, splits] count. A row's splits meet at multiples of 64.
-    """
     (batch, heads, dim), splits = query.shape, ranges[0].shape[1]
 
     def indexer_step(inputs: list[Ref], ranges: Any, ranks: Ref, *scratch: Any) -> None:

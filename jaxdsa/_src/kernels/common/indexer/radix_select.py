@@ -15,12 +15,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.kernels.common import ptx
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import load_small, sm_count
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.indexer.scores import KEY_ALIGNMENT
 
+KEY_ALIGNMENT = 16  # A query's ranks are read from a multiple of this on.
 _BLOCKS_PER_SM = 4
 _DIGIT_BITS = ptx.SCAN_TILE.bit_length() - 1  # The histogram is one scan tile.
 _LAST = np.uint32(2**32 - 1)
@@ -53,6 +53,14 @@ class _Tile(NamedTuple):
 Sweep = Callable[[Callable[[Any, _Tile], Any], Any, Any, Any], Any]
 
 
+def radix_key(scores: jax.Array) -> jax.Array:
+    """Unsigned integers that fall as scores rise. Both zeros tie, and so do NaN and -inf."""
+    lowest = float(jnp.finfo(jnp.float32).min)
+    scores = jnp.where(scores == 0, 0.0, jnp.where(scores > lowest, scores, lowest))
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
+    return jnp.where(scores < 0, bits, bits ^ 0x7FFFFFFF)
+
+
 def keep_best(
     new: Candidates,
     old: Best | None,
@@ -61,6 +69,7 @@ def keep_best(
     rows: Ref,
     *,
     topk: int,
+    barrier: Callable[[], None],
 ) -> None:
     """Writes the best `topk` of `old` and `new` for the range `queries`, in the order given."""
     blocks = min(_BLOCKS_PER_SM * sm_count(), len(new.start))
@@ -80,7 +89,7 @@ def keep_best(
         def _(iteration: jax.Array) -> None:
             query = first + iteration * blocks
             sweep, count = _sweep_of(new, old, query)
-            last_rank, last_row = _find_threshold(sweep, count, topk, bins, warp_sums)
+            last_rank, last_row = _find_threshold(sweep, count, topk, bins, warp_sums, barrier)
 
             def append(filled: jax.Array, tile: _Tile) -> jax.Array:
                 tied = (tile.ranks == last_rank) & (tile.rows <= last_row)
@@ -149,7 +158,12 @@ def _fold_tiles(
 
 
 def _find_threshold(
-    sweep: Sweep, count: jax.Array, topk: int, bins: Ref, warp_sums: Ref
+    sweep: Sweep,
+    count: jax.Array,
+    topk: int,
+    bins: Ref,
+    warp_sums: Ref,
+    barrier: Callable[[], None],
 ) -> tuple[jax.Array, jax.Array]:
     """A bound on (rank, row) that exactly `min(count, topk)` candidates do not pass."""
     histogram = bins.at[: ptx.SCAN_TILE]
@@ -171,10 +185,10 @@ def _find_threshold(
             store_small(
                 histogram, plgpu.layout_cast(jnp.zeros(ptx.SCAN_TILE, jnp.int32), ptx.BLOCKED)
             )
-            plgpu.commit_smem()
+            barrier()
             # The second sweep begins with what the first has left in the caches.
             sweep(count_tile, None, ptx.STRIPED, bits == 32 - _DIGIT_BITS)
-            plgpu.commit_smem()
+            barrier()
             counts = load_small(histogram, ptx.BLOCKED)
             reached, _ = ptx.prefix_sum(warp_sums, counts)
             short, started = reached < wanted, reached - counts < wanted

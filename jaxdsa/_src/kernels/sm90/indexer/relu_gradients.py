@@ -33,11 +33,6 @@ def through_relu(
     ranges: Ranges,
     parts: int,
 ) -> jax.Array:
-    """Float32 [N, parts, E]. A part is one of the heads of `x`, or some of the heads of `y`.
-
-    `x` is [N, heads, E], `y` [S, heads, E], and `weights` [heads, S]. `d_scores` [N, S / batch] is
-    0 outside the ranges.
-    """
     (rows, own_heads, dim), dtype = x.shape, x.dtype
     blocks, group, tiles = rows // BLOCK, max(y.shape[1] // parts, 1), d_scores.shape[1] // BLOCK
 

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
 from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
+from jaxdsa._src.kernels.common.indexer.loss import PATCH_KEYS
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     BLOCK,
@@ -32,8 +33,7 @@ from jaxdsa._src.kernels.sm90.stages import Stages, launch, specialise
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
-_HALVES = 2
-PATCH_KEYS = _HALVES * BLOCK
+_HALVES = PATCH_KEYS // BLOCK
 
 
 def sum_over_heads(
@@ -45,11 +45,6 @@ def sum_over_heads(
     scale: float | None,
     mask: jax.Array | None,
 ) -> jax.Array:
-    """[N, H, D], [S, Hk, D] and [H, N] give [N, S / batch], arbitrary outside the ranges.
-
-    That is the sum of `per_head * ReLU(S)`, or with a `scale` the log of the sum of P, for which
-    `per_head` is the LSE in base 2.
-    """
     (tokens, heads, dim), (rows, key_heads, _) = query.shape, key.shape
     group, blocks, patches = heads // key_heads, tokens // BLOCK, rows // batch // PATCH_KEYS
 
