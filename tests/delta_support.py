@@ -1,14 +1,19 @@
 """Inputs and comparisons for the gated delta rule."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdsa
 from jaxdsa import reference
-from tests.support import assert_close, in_float64, normal
+from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
+from jaxdsa._src.ops.gated_delta_rule import xla
+from jaxdsa._src.sequence.documents import roles_of
+from tests.support import KERNELS, assert_close, in_float64, normal, segments
 
 both_kinds = pytest.mark.parametrize("kind", ["gdn", "kda"])
 
@@ -80,3 +85,20 @@ def check_delta(path, case):
     got = jax.device_get(compiled_passes(case, implementation=path.implementation))
     assert_passes_close(got, expected(case), path.tolerance)
     return got
+
+
+def check_summaries(kernels, kind):
+    """What a backend gives the other ranks under `cp`, against the XLA path's."""
+    ids = segments([60, 9], [69])
+    case = delta_case(KERNELS, kind, ids, heads=(1, 1), widths=(80, 72))
+    inputs = DeltaInputs(*list(case.inputs.values())[:5], None, None, roles_of(ids))
+    options = {"options": DeltaOptions(0.3, True, None)}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def summaries(backend, inputs, cotangent):
+        prepared = backend.prepare(inputs, **options)
+        forward = jnp.split(backend.summarize(inputs, prepared, **options), [72], axis=-1)
+        return forward, backend.summarize_backward(inputs, prepared, *cotangent, **options)
+
+    got, want = (summaries(backend, inputs, case.cotangent) for backend in (kernels, xla))
+    assert_close(got, want, KERNELS.tolerance)

@@ -26,8 +26,9 @@ from benchmarks.operations.gated_delta_rule import (
 )
 from jaxdsa import ContextParallel
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
-from jaxdsa._src.kernels.sm90.delta import backend as kernels
+from jaxdsa._src.kernels.common.delta.backend import _operands
 from jaxdsa._src.kernels.sm90.delta import scan
+from jaxdsa._src.kernels.sm90.delta.backend import BACKEND
 from jaxdsa._src.sequence.documents import roles_of
 
 TOKENS = 131_072
@@ -83,8 +84,8 @@ def summary_calls(tokens=TOKENS // 16, heads=HEADS):
     # Weak gates and writes, or nothing of M would be left to check.
     gates = log_decay / 1024, beta / 64
     inputs = DeltaInputs(query, key, value, *gates, None, None, roles_of(arrays[1]))
-    prepared = kernels.prepare(inputs, options=DeltaOptions(WIDTH**-0.5, True, None))
-    operands, padding = jax.jit(kernels._operands)(inputs, prepared)
+    prepared = BACKEND.prepare(inputs, options=DeltaOptions(WIDTH**-0.5, True, None))
+    operands, padding = jax.jit(_operands)(inputs, prepared)
     start = jnp.broadcast_to(jnp.eye(2 * WIDTH, WIDTH, -WIDTH), (2, heads, 2 * WIDTH, WIDTH))
     summarize = jax.jit(scan.scan_summary)
     calls = {

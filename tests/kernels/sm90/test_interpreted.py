@@ -9,12 +9,10 @@ import pytest
 
 import jaxdsa
 from jaxdsa import reference
-from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.ops.sparse_mla import xla
-from jaxdsa._src.sequence.documents import roles_of
 from jaxdsa._src.sequence.selection import Selection
 from tests import step_support as steps
-from tests.delta_support import check_delta, delta_case
+from tests.delta_support import check_delta, check_summaries, delta_case
 from tests.dense_support import check_dense, check_masked, dense_case
 from tests.elementwise_support import check_convolution, check_heads
 from tests.experts_support import check_experts
@@ -278,22 +276,9 @@ def test_delta_rule_with_a_launch_for_each_backward_scan(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 def test_delta_summaries(kind):
-    from jaxdsa._src.kernels.sm90.delta import backend as delta_rule
-    from jaxdsa._src.ops.gated_delta_rule import xla
+    from jaxdsa._src.kernels.sm90.delta.backend import BACKEND
 
-    ids = segments([60, 9], [69])
-    case = delta_case(KERNELS, kind, ids, heads=(1, 1), widths=(80, 72))
-    inputs = DeltaInputs(*list(case.inputs.values())[:5], None, None, roles_of(ids))
-    options = {"options": DeltaOptions(0.3, True, None)}
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def summaries(backend, inputs, cotangent):
-        prepared = backend.prepare(inputs, **options)
-        forward = jnp.split(backend.summarize(inputs, prepared, **options), [72], axis=-1)
-        return forward, backend.summarize_backward(inputs, prepared, *cotangent, **options)
-
-    got, want = (summaries(backend, inputs, case.cotangent) for backend in (delta_rule, xla))
-    assert_close(got, want, KERNELS.tolerance)
+    check_summaries(BACKEND, kind)
 
 
 @pytest.mark.parametrize("check", steps.CHECKS)

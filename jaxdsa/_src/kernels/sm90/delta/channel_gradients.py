@@ -15,6 +15,30 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.delta import chunks, masks
+from jaxdsa._src.kernels.common.delta.chunks import (
+    WIDTH,
+    Chunk,
+    Prepared,
+    Scanned,
+    by_column,
+    by_row,
+    diagonal,
+    pull_back_values,
+    read,
+    sum_rows,
+    times_rows,
+    write,
+)
+from jaxdsa._src.kernels.common.delta.gates import Gate, as_exponents, decay_over
+from jaxdsa._src.kernels.common.delta.pair_gradients import (
+    PairTiles,
+    Sums,
+    add_to_spans,
+    split,
+    through_channel_pairs,
+    write_symmetric,
+)
 from jaxdsa._src.kernels.common.tiles import (
     PER_COLUMN,
     PER_ROW,
@@ -24,25 +48,13 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90.delta import chunks, masks
-from jaxdsa._src.kernels.sm90.delta.chunks import (
-    LEVELS,
-    WIDTH,
-    Chunk,
-    Prepared,
-    by_column,
-    by_row,
-    read,
-    read_narrow,
-    sum_rows,
-    times_rows,
+from jaxdsa._src.kernels.sm90.delta.tiles import (
+    WGMMA,
     tma_store,
+    tma_store_wait,
     wgmma_halves,
-    write,
 )
-from jaxdsa._src.kernels.sm90.delta.gates import Gate, as_exponents, decay_over
-from jaxdsa._src.kernels.sm90.delta.scanned import Scanned, diagonal, pull_back_values
-from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
+from jaxdsa._src.kernels.sm90.wgmma import transposed
 
 
 class _Tiles(NamedTuple):
@@ -62,12 +74,6 @@ class _Tiles(NamedTuple):
     scales: Ref
     gate_full: Ref
     full_barrier: Ref
-
-
-class _Sums(NamedTuple):
-    query: jax.Array
-    key: jax.Array
-    log_decay: jax.Array
 
 
 def channel_gradients(
@@ -112,7 +118,9 @@ def channel_gradients(
         plgpu.barrier_wait(tiles.gate_full)
         tiles.exponents[...] = as_exponents(gate().log_decay)
         plgpu.barrier_wait(tiles.full_barrier)
-        chunks.clear_padding(has_padding, roles, tiles.query, tiles.key, tiles.value, tiles.d_out)
+        chunks.clear_padding(
+            WGMMA, has_padding, roles, tiles.query, tiles.key, tiles.value, tiles.d_out
+        )
         plgpu.barrier_arrive(masked_barrier)
         d_beta = pull_back_values(tiles.d_residual, tiles.value, by_row(scales, chunks.BETA))
         store(tiles.value, d_value)
@@ -124,7 +132,10 @@ def channel_gradients(
         own, along_a_kk = _pair_gradients(given, scales, a_kk_tile, tiles.value)
         d_beta += along_key + along_a_kk / 2  # Both warpgroups find the last term.
         store_small(per_token.at[0, mine, chunk.head, chunk.tokens], d_beta)
-        sums = _through_pairs(tiles, own, sums)
+        pair_tiles = PairTiles(
+            tiles.query, tiles.key, tiles.exponents, *tiles.states, tiles.value, *tiles.d_states
+        )
+        sums = through_channel_pairs(WGMMA, pair_tiles, own, sums)
 
         totals, raw = list(sums[:2]), (tiles.query, tiles.key)
         if options.normalize:
@@ -146,7 +157,7 @@ def channel_gradients(
         for total, tile, target in zip(totals, raw, (d_query, d_key), strict=True):
             write(tile, total)
             store(tile, target)
-        chunks.tma_store_wait()
+        tma_store_wait()
 
     out_type: list[Any] = [jax.ShapeDtypeStruct(inputs.value.shape, dtype)] * 3
     out_type += [jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)]
@@ -188,25 +199,19 @@ def _load(inputs: DeltaInputs, scanned: Scanned, chunk: Chunk, mine: Any, tiles:
         plgpu.copy_gmem_to_smem(source.at[:, mine], target, tiles.full_barrier)
 
 
-def _add_to_spans(total: jax.Array, *terms: tuple[masks.Mask, Ref]) -> jax.Array:
-    """Adds to dg. A term is a mask [token, row] of rows' spans, and their log decays' gradient."""
-    plgpu.commit_smem()
-    return wgmma_sum([(mask.as_operand(x.dtype), x) for mask, x in terms], plus=total)
-
-
 def _through_state(
     given: Scanned, tiles: _Tiles, scales: Ref, whole_decay: jax.Array
-) -> tuple[_Sums, jax.Array]:
+) -> tuple[Sums, jax.Array]:
     """The inter-chunk terms, through Q S, K S and Kᵀ v_new. Also gives their term of dbeta."""
     d_whole = diagonal(wgmma_halves(map(transposed, given.states), given.d_states))
     store_small(tiles.vectors.at[2], d_whole * whole_decay)
     d_to_end, d_from_start = tiles.d_states
     d_k_to_end = wgmma_halves(given.v_new, given.d_states)
-    d_k_to_end *= decay_over(masks.later(), tiles.exponents)
+    d_k_to_end *= decay_over(WGMMA, masks.later(), tiles.exponents)
     d_k_to_end = times_rows(d_k_to_end, by_row(scales, chunks.V_NEW_SCALE))
     write(d_to_end, d_k_to_end * read(tiles.key))
 
-    from_start = decay_over(masks.earlier(or_same=True), tiles.exponents)
+    from_start = decay_over(WGMMA, masks.earlier(or_same=True), tiles.exponents)
     d_query = wgmma_halves(given.d_out, given.states) * from_start
     d_query = times_rows(d_query, by_row(scales, chunks.QS_SCALE))
     d_key = wgmma_halves(given.d_residual, given.states) * from_start
@@ -214,12 +219,13 @@ def _through_state(
     along_key = sum_rows(d_key * read(tiles.key))
     d_key = times_rows(d_key, by_row(scales, chunks.BETA))
     write(d_from_start, d_query * read(tiles.query) + d_key * read(tiles.key))
-    d_log_decay = _add_to_spans(
+    d_log_decay = add_to_spans(
+        WGMMA,
         down_rows(load_small(tiles.vectors.at[2], PER_COLUMN), TILE),
         (masks.later(or_same=True), d_from_start),
         (masks.earlier(), d_to_end),
     )
-    return _Sums(d_query, d_key + d_k_to_end, d_log_decay), along_key
+    return Sums(d_query, d_key + d_k_to_end, d_log_decay), along_key
 
 
 def _pair_gradients(
@@ -227,7 +233,6 @@ def _pair_gradients(
 ) -> tuple[jax.Array, jax.Array]:
     """Overwrites the states with dA_qk below the diagonal, and with dA_kk + dA_kkᵀ.
 
-    The latter takes two 16-bit terms: when keys repeat, dg is a small sum of its large entries.
     Gives the diagonal of dA_qk, and A_kk's term of dbeta.
     """
     (d_a_qk, d_a_kk), v_new = given.states, [*map(transposed, given.v_new)]
@@ -240,56 +245,13 @@ def _pair_gradients(
     negated = wgmma_halves(given.d_residual, v_new)
     d_beta = -sum_rows(negated * read(a_kk))
     scaled = times_rows(negated * column_norm, -by_row(scales, chunks.KS_SCALE))
-    chunks.tma_store_wait()
-    for tile, term in zip((d_a_kk, remainder), _split(scaled, d_a_kk.dtype), strict=True):
-        lower = masks.earlier().keep(term)
-        write(tile, lower)
-        write(tile, lower + read_narrow(transposed(tile)))
+    tma_store_wait()
+    write_symmetric(d_a_kk, remainder, scaled)
     return own, d_beta
-
-
-def _through_pairs(tiles: _Tiles, own: jax.Array, sums: _Sums) -> _Sums:
-    """The intra-chunk terms, one block size at a time, as `prepare.py` formed A_qk and A_kk.
-
-    At one size, a token is either the later one of all its pairs or the earlier one. So one decay
-    for each token serves both sides.
-    """
-    (d_a_qk, d_a_kk), (queries, keys) = tiles.states, tiles.d_states
-
-    def add_level(level: jax.Array, sums: _Sums) -> _Sums:
-        half = lax.shift_left(jnp.int32(1), level)
-        decay = decay_over(masks.spans(half), tiles.exponents)
-        write(keys, read(tiles.key) * decay)
-        write(queries, read(tiles.query) * decay)
-        plgpu.commit_smem()
-
-        def pull_back(*terms: tuple[Ref, Ref]) -> jax.Array:
-            pairs = [read_narrow(x) for x, _ in terms]
-            wanted = map(masks.other_half(half).keep, pairs)
-            return wgmma_sum([(x, y) for x, (_, y) in zip(wanted, terms, strict=True)]) * decay
-
-        d_key = pull_back((d_a_kk, keys), (tiles.value, keys), (transposed(d_a_qk), queries))
-        d_exponents, of_key = d_key * read(tiles.key), sums.key + d_key
-        d_query = pull_back((d_a_qk, keys))
-        write(queries, d_exponents + d_query * read(tiles.query))
-        d_log_decay = _add_to_spans(sums.log_decay, (masks.spanned_by(half), queries))
-        return _Sums(sums.query + d_query, of_key, d_log_decay)
-
-    sums = sums._replace(
-        query=sums.query + times_rows(read(tiles.key), own),
-        key=sums.key + times_rows(read(tiles.query), own),
-    )
-    return lax.fori_loop(0, LEVELS, add_level, sums)
-
-
-def _split(matrix: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """Two 16-bit terms whose sum has twice their precision."""
-    high = matrix.astype(dtype)
-    return high, (matrix - chunks.widen(high)).astype(dtype)
 
 
 def _sum_columns(matrix: jax.Array, scratch: Ref) -> jax.Array:
     """By rows of the transpose, split in two 16-bit terms: a sum across warps needs more SMEM."""
     high, low = scratch
-    high[...], low[...] = _split(matrix, high.dtype)
+    high[...], low[...] = split(matrix, high.dtype)
     return sum_rows(read(transposed(high)) + read(transposed(low)))

@@ -13,6 +13,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.delta import chunks, masks
+from jaxdsa._src.kernels.common.delta.chunks import (
+    HALVES,
+    WIDTH,
+    Chunk,
+    Prepared,
+    Scanned,
+    by_column,
+    by_row,
+    diagonal,
+    pull_back_values,
+    read,
+    sum_rows,
+    times_rows,
+    write,
+)
+from jaxdsa._src.kernels.common.delta.gates import Gate, decay_between_tokens
 from jaxdsa._src.kernels.common.tiles import (
     PER_ROW,
     TILE,
@@ -20,23 +37,12 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90.delta import chunks, masks
-from jaxdsa._src.kernels.sm90.delta.chunks import (
-    HALVES,
-    WIDTH,
-    Chunk,
-    Prepared,
-    by_column,
-    by_row,
-    read,
-    sum_rows,
-    times_rows,
+from jaxdsa._src.kernels.sm90.delta.tiles import (
+    WGMMA,
     tma_store,
+    tma_store_wait,
     wgmma_halves,
-    write,
 )
-from jaxdsa._src.kernels.sm90.delta.gates import Gate, decay_between_tokens
-from jaxdsa._src.kernels.sm90.delta.scanned import Scanned, diagonal, pull_back_values
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 # The rows of a block's vectors. The last three are gradients of logarithms of decays.
@@ -111,7 +117,7 @@ def head_gradients(
 
         def wait_and_mask(number: int, targets: Ref) -> None:
             plgpu.barrier_wait(smem.refill_barriers.at[number])
-            chunks.clear_padding(has_padding, roles, *targets)
+            chunks.clear_padding(WGMMA, has_padding, roles, *targets)
 
         def finish(total: jax.Array, x: Ref, norm: jax.Array, tile: Ref, target: Ref) -> None:
             if options.normalize:
@@ -133,7 +139,7 @@ def head_gradients(
         along_key = -sum_rows(negated * read(key))
         of_key -= times_rows(negated, factors.ks)
         d_beta = along_key * factors.key_norm * from_start
-        decay = decay_between_tokens(across_columns(gate.log_decay, TILE), smem.exponents)
+        decay = decay_between_tokens(WGMMA, across_columns(gate.log_decay, TILE), smem.exponents)
         decay *= by_column(scales, chunks.KEY_NORM)
         d_beta += _pair_gradients(smem, decay, factors, options.scale)
         d_a_qk, d_a_kk = _halves(smem.v_new)
@@ -155,7 +161,7 @@ def head_gradients(
         for place, values in enumerate((d_beta, *gate.pull_back(_log_decay_gradient(smem)))):
             if values is not None:
                 store_small(per_token.at[place, chunk.head, chunk.tokens], values)
-        chunks.tma_store_wait()
+        tma_store_wait()
 
     gated = inputs.a_log is not None
     out_type: list[Any] = [jax.ShapeDtypeStruct(inputs.value.shape, dtype)] * 3

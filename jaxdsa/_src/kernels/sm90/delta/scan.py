@@ -17,6 +17,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.delta import chunks
+from jaxdsa._src.kernels.common.delta.chunks import (
+    HALVES,
+    WIDTH,
+    Chunk,
+    Operands,
+    Padding,
+    Scanned,
+)
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
@@ -26,15 +35,15 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90.delta import chunks
-from jaxdsa._src.kernels.sm90.delta.chunks import HALVES, WIDTH, Chunk, Padding
-from jaxdsa._src.kernels.sm90.delta.scanned import Scanned
 from jaxdsa._src.kernels.sm90.delta.steps import (
-    Operands,
     gradient_step,
     output_step,
     state_step,
     summary_step,
+)
+from jaxdsa._src.kernels.sm90.delta.tiles import (
+    WGMMA,
+    tma_store_wait,
 )
 
 _SMEM_BYTES = 226 * 1024
@@ -164,7 +173,7 @@ def _run_block(
             has_padding = padding.count[chunk.number]
             plgpu.barrier_wait(barrier(barriers.full_barrier, index))
             raw = [tile for tile in (tiles.value, *raw) if tile is not None]
-            chunks.clear_padding(has_padding, padding.roles.at[chunk.tokens], *raw)
+            chunks.clear_padding(WGMMA, has_padding, padding.roles.at[chunk.tokens], *raw)
             plgpu.barrier_arrive(barrier(barriers.masked_barrier, index))
 
         def store(index: jax.Array) -> None:
@@ -175,7 +184,7 @@ def _run_block(
             if scan.results > 1:
                 plgpu.copy_smem_to_gmem(tiles.k_from_start, chunk.state(results[1], part))
             if scan.results > 0:
-                chunks.tma_store_wait()
+                tma_store_wait()
 
         @pl.when(warpgroup == consumers)
         def _() -> None:

@@ -4,11 +4,11 @@
     O = Q S + A_qk v_new           S = decay S + Kᵀ v_new
 
 A consumer holds 64 value channels of Sᵀ, so that it is the A operand of every WGMMA and never
-leaves the registers. Everything here is therefore transposed, and tokens are columns.
+leaves the registers. Everything here is therefore transposed, and tokens are columns. For TMA, a
+step stages its result for each token in the tile of V, and the state that entered it in that of K.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +17,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.delta import chunks
+from jaxdsa._src.kernels.common.delta.chunks import (
+    HALVES,
+    Operands,
+    by_column,
+    read,
+    write,
+)
 from jaxdsa._src.kernels.common.tiles import TILE
-from jaxdsa._src.kernels.sm90.delta import chunks
-from jaxdsa._src.kernels.sm90.delta.chunks import HALVES, by_column, read, write
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
-
-
-class Operands(NamedTuple):
-    """What a step reads: arrays, or one stage of their buffers. A kernel leaves out what it can."""
-
-    scales: Any
-    wy_inverse: Any
-    value: Any  # V or dO. The step's result for each token is then staged here for TMA.
-    k_from_start: Any  # The state that entered the step is then staged here.
-    k_to_end: Any = None  # None with a decay per head: `k_from_start` is then plain K, and serves.
-    query: Any = None
-    a_qk: Any = None
-
-    @property
-    def update_key(self) -> Ref:
-        return self.k_from_start if self.k_to_end is None else self.k_to_end
 
 
 def output_step(tiles: Operands, state: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.kernels.common import ptx
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     PER_COLUMN,
@@ -14,7 +15,6 @@ from jaxdsa._src.kernels.common.tiles import (
     across_columns,
     down_rows,
 )
-from jaxdsa._src.kernels.sm90 import ptx
 
 
 class Mask(NamedTuple):

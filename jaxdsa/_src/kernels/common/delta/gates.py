@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.contracts.gated_delta_rule import LOWEST_LOG_DECAY, DeltaInputs, DeltaOptions
 from jaxdsa._src.kernels.common.compat import Ref
+from jaxdsa._src.kernels.common.delta import masks
+from jaxdsa._src.kernels.common.delta.chunks import Chunk, Products
 from jaxdsa._src.kernels.common.tiles import LOG2_E, PER_COLUMN, TILE, down_rows, load_small
-from jaxdsa._src.kernels.sm90.delta import masks
-from jaxdsa._src.kernels.sm90.delta.chunks import Chunk
-from jaxdsa._src.kernels.sm90.wgmma import wgmma_sum
 from jaxdsa._src.sequence.documents import CONTINUES, PADDING
 
-# Log decays enter WGMMA in float16. This lifts the smallest clear of its subnormals.
+# Log decays enter the products in float16. This lifts the smallest clear of its subnormals.
 _LIFT = 256.0
 
 
@@ -70,16 +68,16 @@ def as_exponents(log_decay: jax.Array) -> jax.Array:
     return (log_decay * (LOG2_E * _LIFT)).astype(jnp.float16)
 
 
-def decay_over(spans: masks.Mask, exponents: Ref) -> jax.Array:
+def decay_over(products: Products, spans: masks.Mask, exponents: Ref) -> jax.Array:
     """exp of each row's span of log decays. Unlike a difference of cumsums, nothing cancels."""
-    return jnp.exp2(wgmma_sum([(spans.as_operand(jnp.float16, 1 / _LIFT), exponents)]))
+    return jnp.exp2(products.total([(spans.as_operand(jnp.float16, 1 / _LIFT), exponents)]))
 
 
-def decay_between_tokens(log_decay: jax.Array, scratch: Ref) -> jax.Array:
+def decay_between_tokens(products: Products, log_decay: jax.Array, scratch: Ref) -> jax.Array:
     """From one log decay for each row, repeated across the columns. 1 above the diagonal."""
     scratch[...] = masks.earlier().keep(as_exponents(log_decay))
-    plgpu.commit_smem()
-    return decay_over(masks.earlier(or_same=True), scratch)
+    products.fence()
+    return decay_over(products, masks.earlier(or_same=True), scratch)
 
 
 def _activate(z: jax.Array, rate: jax.Array, lower_bound: float | None) -> tuple[jax.Array, ...]:

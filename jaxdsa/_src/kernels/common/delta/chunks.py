@@ -1,6 +1,6 @@
-"""What the delta rule's kernels share: a block's chunk, its scale factors, loads and stores."""
+"""What the delta rule's kernels share: a block's chunk, its scale factors, and their operands."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.contracts.gated_delta_rule import DeltaInputs
+from jaxdsa._src.kernels.common import ptx
 from jaxdsa._src.kernels.common.compat import Ref, store_small
+from jaxdsa._src.kernels.common.delta import masks
 from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
@@ -22,9 +25,6 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.sm90 import ptx
-from jaxdsa._src.kernels.sm90.delta import masks
-from jaxdsa._src.kernels.sm90.wgmma import wgmma_sum
 from jaxdsa._src.sequence.documents import PADDING
 
 WIDTH = 128  # Of keys and values, after padding.
@@ -37,8 +37,16 @@ SCALES_SHAPE = DECAY // 2 + 1, WIDTH  # Two rows to a line.
 LEVELS = TILE.bit_length() - 1  # How often a chunk can be halved.
 
 
+class Products(NamedTuple):
+    """How a family of kernels multiplies tiles."""
+
+    total: Callable[..., jax.Array]  # `plus + sum(a @ b)`, from pairs (a, b) and `plus`.
+    transposed: Callable[[Ref], Ref]  # A tile, as an operand.
+    fence: Callable[[], None]  # Lets the products see what the warpgroup has written to SMEM.
+
+
 class Prepared(NamedTuple):
-    """All that does not depend on the state. `prepare.py` has the formulas."""
+    """All that does not depend on the state. `wy.py` has the formulas."""
 
     scales: Any  # [chunk, H, *SCALES_SHAPE]
     wy_inverse: Any  # [N, H, 64]: T.
@@ -48,6 +56,42 @@ class Prepared(NamedTuple):
     query: Any = None  # [N, H, 128]
     k_from_start: Any = None
     k_to_end: Any = None
+
+    @staticmethod
+    def shapes(inputs: DeltaInputs) -> list[jax.ShapeDtypeStruct]:
+        """Of the fields that these inputs need."""
+        tokens, heads, _ = inputs.value.shape
+        widths = [TILE, TILE, TILE, WIDTH, WIDTH, WIDTH] if inputs.per_channel else [TILE, TILE]
+        return [
+            jax.ShapeDtypeStruct((tokens // TILE, heads, *SCALES_SHAPE), jnp.float32),
+            *(jax.ShapeDtypeStruct((tokens, heads, width), inputs.key.dtype) for width in widths),
+        ]
+
+
+class Operands(NamedTuple):
+    """What a scan reads: arrays, or one chunk's buffers. A kernel leaves out what it can."""
+
+    scales: Any
+    wy_inverse: Any
+    value: Any  # V or dO.
+    k_from_start: Any
+    k_to_end: Any = None  # None with a decay per head: `k_from_start` is then plain K, and serves.
+    query: Any = None
+    a_qk: Any = None
+
+    @property
+    def update_key(self) -> Ref:
+        return self.k_from_start if self.k_to_end is None else self.k_to_end
+
+
+class Scanned(NamedTuple):
+    """What the two scans leave for the last backward kernel."""
+
+    d_out: Any  # [N, H, V]
+    d_residual: Any  # Of `beta (V - K S)`, which T turns into v_new.
+    v_new: Any
+    states: Any  # [chunk * H, V, K]
+    d_states: Any
 
 
 class Padding(NamedTuple):
@@ -144,18 +188,7 @@ def write(tile: Ref, matrix: jax.Array) -> None:
     tile[...] = matrix.astype(tile.dtype)
 
 
-def tma_store(*copies: tuple[Ref, Ref]) -> None:
-    """Fences this warpgroup's writes to SMEM, and starts the copies."""
-    plgpu.commit_smem()
-    for source, target in copies:
-        plgpu.copy_smem_to_gmem(source, target)
-
-
-def tma_store_wait() -> None:
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
+def clear_padding(products: Products, padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
     """Padding may hold NaN, which a factor of zero would not keep out of a product."""
 
     @pl.when(padded > 0)
@@ -165,7 +198,7 @@ def clear_padding(padded: jax.Array, roles: Ref, *tiles: Ref) -> None:
             for half in HALVES[: tile.shape[1] // TILE]:
                 part = tile.at[:, half]
                 write(part, real.keep(read_narrow(part)))
-        plgpu.commit_smem()
+        products.fence()
 
 
 def tile_buffers(count: int, dtype: Any) -> list[Any]:
@@ -173,15 +206,18 @@ def tile_buffers(count: int, dtype: Any) -> list[Any]:
     return [swizzled_smem((TILE, TILE), dtype)] * count
 
 
-def tma_load_halves(source: Ref, tiles: Sequence[Ref], barrier: Ref) -> None:
-    for half, tile in zip(HALVES, tiles, strict=True):
-        plgpu.copy_gmem_to_smem(source.at[:, half], tile, barrier)
-
-
-def wgmma_halves(left: Iterable[Any], right: Iterable[Ref]) -> jax.Array:
-    """A product over the channels. Each operand comes in two halves of them."""
-    return wgmma_sum(list(zip(left, right, strict=True)))
-
-
 def sum_rows(matrix: jax.Array) -> jax.Array:
     return plgpu.layout_cast(matrix.sum(axis=1), PER_ROW)
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    row, column = masks.positions()
+    return sum_rows(jnp.where(row == column, matrix, 0.0))
+
+
+def pull_back_values(d_residual: Ref, values: Ref, beta: jax.Array) -> jax.Array:
+    """Overwrites V with dV, and gives V's term of dbeta."""
+    d_weighted = read(d_residual)
+    d_beta = sum_rows(d_weighted * read(values))
+    write(values, times_rows(d_weighted, beta))
+    return d_beta
