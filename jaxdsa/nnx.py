@@ -1,8 +1,9 @@
 """Flax NNX layers and models."""
 
-from jaxdsa._src.checkpoints.api import load_layer, save_layer
+from jaxdsa._src.checkpoints.adapter_saving import save_adapter
 from jaxdsa._src.checkpoints.model_loading import load_model, new_model
 from jaxdsa._src.checkpoints.model_saving import save_model
+from jaxdsa._src.checkpoints.single_layers import load_layer, save_layer
 from jaxdsa._src.generation.api import Completion, generate
 from jaxdsa._src.layers.attention.base import indexer_parameters
 from jaxdsa._src.layers.attention.compressed import CompressedSparseAttention
@@ -48,6 +49,7 @@ __all__ = [
     "load_layer",
     "load_model",
     "new_model",
+    "save_adapter",
     "save_layer",
     "save_model",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxdsa._src.checkpoints import model_saving
+from jaxdsa._src.checkpoints.saving import shards as sharding
 from jaxdsa.nnx import load_model, save_model
 from tests.models.configs import IDS, TOKENS, fields_of, tiny_model, write_config
 from tests.support import assert_close
@@ -42,7 +42,7 @@ def test_shards_tokenizer_files_and_tensors_that_are_not_ours(stored, tmp_path, 
     (folder / "tokenizer_config.json").write_text(json.dumps(code))
     for file in folder / "own.py", folder / "unused.py", tmp_path / "other.py":
         file.touch()
-    monkeypatch.setattr(model_saving, "_SHARD_BYTES", 9000)
+    monkeypatch.setattr(sharding, "_SHARD_BYTES", 9000)
     save_model(load_model(folder), tmp_path / "new")
     shards = [load_file(x) for x in (tmp_path / "new").glob("*.safetensors")]
     tensors = {name: x for shard in shards for name, x in shard.items()}

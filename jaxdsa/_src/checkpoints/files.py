@@ -1,129 +1,125 @@
-"""A checkpoint's files: finding them, and reading single tensors."""
+"""A checkpoint's files: a model's config, weights and tokenizer, and any PEFT adapter on top."""
 
 import collections
 import contextlib
 import functools
 import json
-import math
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-import safetensors
+from jaxdsa._src.checkpoints.folders import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    SINGLE_SHARD,
+    Folder,
+    LocalFolder,
+    open_folder,
+)
+from jaxdsa._src.checkpoints.tensors.entries import Entry, Listed, read_header
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_TYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E8M0": jnp.float8_e8m0fnu,
-    "I8": np.int8,
-    "I32": np.int32,
-    "I64": np.int64,
-}
-
-
-class Entry(NamedTuple):
-    """Where a tensor's bytes are. safetensors itself gives NumPy no 8-bit floats."""
-
-    file: pathlib.Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def read(self) -> np.ndarray:
-        values = np.fromfile(self.file, self.dtype, math.prod(self.shape), offset=self.offset)
-        return values.reshape(self.shape)
-
-    def part(self, first: int, count: int) -> "Entry":
-        """Some rows."""
-        offset = self.offset + first * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return self._replace(offset=offset, shape=(count, *self.shape[1:]))
-
-
-def draft_of(file: pathlib.Path) -> pathlib.Path:
-    return file.with_name(f".{file.name}.new")
-
-
-def is_unfinished(folder: pathlib.Path) -> bool:
-    """While a save swaps several shards, the config has a draft's name, so that nothing loads."""
-    return os.path.lexists(draft_of(folder / "config.json"))
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# The index does not list this file, so that other programs open such a model as the dense one.
+ADDED_INDEXERS = "jaxdsa_indexer.safetensors"
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"
+TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *TEMPLATE_FILES,
+    "tokenizer_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 class Checkpoint:
-    """Opens, and from the hub downloads, only the files that are asked for."""
+    """Opens, and from the hub downloads, only the files that are asked for.
 
-    def __init__(self, name: str, find: Callable[[str], pathlib.Path]) -> None:
-        self.name, self._find = name, find
-        self._header = functools.cache(_read_header)
+    Attributes:
+      base: The folder with the config and the weights.
+      adapter: The folder with an adapter, if there is one. It may be `base` itself.
+      name: Of the folder that the user named.
+      commit: Of that folder, if it is on the hub.
+    """
+
+    def __init__(self, base: Folder, adapter: Folder | None = None) -> None:
+        self.base, self.adapter = base, adapter
+        named = adapter or base
+        self.name, self.commit, self.path = named.name, named.commit, named.path
+        self.header = functools.cache(read_header)
 
     @classmethod
     def in_folder(cls, folder: pathlib.Path) -> "Checkpoint":
-        if is_unfinished(folder):
-            raise ValueError(
-                f"A save to {folder} was killed as it swapped its files. To finish it, rename "
-                "each .NAME.new there to NAME, or save any layer there again."
-            )
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"{folder} is not a folder with a config.json.")
-        return cls(str(folder), folder.absolute().joinpath)
+        return cls._of(LocalFolder(folder))
 
     @classmethod
     def in_folder_or_on_hub(
         cls, source: str | os.PathLike[str], revision: str | None
     ) -> "Checkpoint":
-        named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
-        if not named or os.path.exists(source):
-            if revision is not None:
-                raise ValueError(f"revision is for a model on the hub, and {source} is a folder.")
-            return cls.in_folder(pathlib.Path(source).expanduser())
-        return cls(str(source), _downloader(str(source), revision))
+        return cls._of(open_folder(source, revision))
 
-    @functools.cached_property
-    def commit(self) -> str | None:
-        """Of a model on the hub, whose snapshots are named after it."""
-        return None if os.path.exists(self.name) else self._find("config.json").parent.name
+    @classmethod
+    def _of(cls, folder: Folder) -> "Checkpoint":
+        if not folder.file(ADAPTER_CONFIG).is_file():
+            return cls(folder)
+        if folder.file(CONFIG).is_file() and _shard_files(folder):
+            return cls(folder, folder)
+        with _blaming(f"{folder.name}/{ADAPTER_CONFIG}"):
+            config = _read_object(folder.file(ADAPTER_CONFIG))
+            name, revision = config.get("base_model_name_or_path"), config.get("revision")
+            if not isinstance(name, str) or not name:
+                raise ValueError(f"base_model_name_or_path must name a model, got {name!r}.")
+            if not isinstance(revision, str) or os.path.exists(name):
+                revision = None
+            with _blaming("Its base_model_name_or_path does not open"):
+                return cls(open_folder(name, revision), folder)
+
+    def with_tokenizer(self) -> "Checkpoint":
+        """The one folder that holds the vocabulary: the adapter's if it has one, or the base's."""
+        adapter = self.adapter
+        if adapter is not None and any(adapter.file(name).is_file() for name in VOCABULARY_FILES):
+            return Checkpoint(adapter)
+        return Checkpoint(self.base)
 
     def file(self, name: str) -> pathlib.Path:
-        """It may not exist."""
-        return self._find(name)
+        """Its path, which may not exist. An adapter's files take the place of its base's."""
+        return self._folder_with(name).file(name)
+
+    def names_in(self, subfolder: str) -> list[str]:
+        return self.with_tokenizer().base.names_in(subfolder)
 
     def read_json(self, name: str) -> dict[str, Any]:
+        file = self.file(name)
         with self.blaming(name):
-            content = json.loads(self._find(name).read_bytes())
-            if not isinstance(content, dict):
-                raise ValueError("It must hold a JSON object.")
-        return content
+            return _read_object(file)
 
-    @contextlib.contextmanager
-    def blaming(self, name: str) -> Iterator[None]:
-        """Errors in what a file says come to name the file."""
-        try:
-            yield
-        except KeyError as missing:
-            raise ValueError(f"{self.name}/{name}: The field {missing} is missing.") from None
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(f"{self.name}/{name}: {error}") from None
+    def blaming(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Within it, a `ValueError` comes to name this file. Other exceptions pass unchanged."""
+        return _blaming(f"{self._folder_with(name).name}/{name}")
 
     @functools.cached_property
     def shards(self) -> Mapping[str, list[str]]:
-        """The files that hold each tensor. As in transformers, a single file outranks an index."""
-        if not self._find(_SINGLE).exists() and self._find(_INDEX).exists():
-            index = self.read_json(_INDEX)
-            with self.blaming(_INDEX):
-                return {name: [_shard_name(file)] for name, file in index["weight_map"].items()}
+        """The files that hold each of the base's tensors."""
         shards = collections.defaultdict(list)
-        for path in sorted(self._find("config.json").parent.glob("[!.]*.safetensors")):
-            for name in self._header(path):
-                shards[name].append(path.name)
-        if not shards:
-            raise ValueError(f"{self.name} has no *.safetensors file. No other format is read.")
+        files = _shard_files(self.base)
+        if not files:
+            raise ValueError(
+                f"{self.base.name} has no *.safetensors file. No other format is read."
+            )
+        if files == [INDEX]:
+            for name, file in self._weight_map().items():
+                shards[name].append(file)
+            files = []
+        if self._has_added_indexers():
+            files.append(ADDED_INDEXERS)
+        for file in files:
+            for name in self.header(self.base.file(file)):
+                shards[name].append(file)
         return dict(shards)
 
     def entry(self, *names: str) -> tuple[str, Entry] | None:
@@ -131,81 +127,71 @@ class Checkpoint:
         found = [(name, shard) for name in names for shard in self.shards.get(name, [])]
         if len(found) > 1:
             places = " and ".join(f"{name} in {shard}" for name, shard in found)
-            raise ValueError(f"{self.name} holds one tensor twice: {places}.")
+            raise ValueError(f"{self.base.name} holds one tensor twice: {places}.")
         if not found:
             return None
-        name, path = found[0][0], self._find(found[0][1])
-        if not path.is_file() or name not in self._header(path):
-            raise ValueError(f"{_INDEX} puts {name} in {path}, but it is not there.")
-        described = self._header(path)[name]
-        if described["dtype"] not in _TYPES:
-            raise ValueError(
-                f"{path}: {name} is stored as {described['dtype']}. Dequantise it first."
-            )
-        dtype = np.dtype(_TYPES[described["dtype"]])
-        return name, Entry(path, described["start"], tuple(described["shape"]), dtype)
+        name, shard = found[0]
+        return name, self.listed(name, shard).entry()
+
+    def listed(self, name: str, shard: str) -> Listed:
+        path = self.base.file(shard)
+        if not path.is_file() or name not in self.header(path):
+            raise ValueError(f"{INDEX} puts {name} in {path}, but it is not there.")
+        return self.header(path)[name]
+
+    def _folder_with(self, name: str) -> Folder:
+        if self.adapter is None or name in (CONFIG, INDEX):
+            return self.base
+        if self.adapter.file(name).is_file():
+            return self.adapter
+        if name in TOKENIZER_FILES:  # Two tokenizers' files must not mix.
+            return self.with_tokenizer().base
+        return self.base
+
+    def _weight_map(self) -> dict[str, str]:
+        weight_map = self.read_json(INDEX).get("weight_map")
+        with self.blaming(INDEX):
+            if not isinstance(weight_map, dict):
+                raise ValueError("It must hold an object named weight_map.")
+            for file in weight_map.values():
+                if not isinstance(file, str) or not re.fullmatch(r"[^/\\:]+\.safetensors", file):
+                    raise ValueError(
+                        f"A shard must be a *.safetensors file in the same folder, got {file!r}."
+                    )
+        return weight_map
+
+    def _has_added_indexers(self) -> bool:
+        config = self.read_json(CONFIG)
+        is_named = "jaxdsa_indexer" in (config.get("text_config") or config)
+        return is_named and self.base.file(ADDED_INDEXERS).is_file()
 
 
-def _shard_name(name: str) -> str:
-    if not re.fullmatch(r"[^/\\:]+\.safetensors", name):
-        raise ValueError(f"A shard must be a *.safetensors file in the same folder, got {name!r}.")
-    return name
+def _shard_files(folder: Folder) -> list[str]:
+    """As in transformers, one file of the usual name outranks an index, and both outrank any other
+    files that lie there. With neither, the numbered shards count, or else all files.
+    """
+    for name in SINGLE_SHARD, INDEX:
+        if folder.file(name).exists():
+            return [name]
+    names = {path.name for path in folder.path.glob("[!.]*.safetensors")}
+    names -= {ADAPTER_WEIGHTS, ADDED_INDEXERS}
+    numbered = {name for name in names if re.match(r"model-\d", name)}
+    return sorted(numbered or names)
 
 
-def _read_header(path: pathlib.Path) -> dict[str, dict[str, Any]]:
+def _read_object(file: pathlib.Path) -> dict[str, Any]:
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:  # It checks every offset.
-            names = file.keys()
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}.") from None
-    with path.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        data = stream.tell()
-    return {
-        name: header[name] | {"start": data + header[name]["data_offsets"][0]} for name in names
-    }
+        content = json.loads(file.read_bytes())
+    except (FileNotFoundError, RecursionError) as error:
+        raise ValueError(f"It cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError("It must hold a JSON object.")
+    return content
 
 
-def _downloader(model: str, revision: str | None) -> Callable[[str], pathlib.Path]:
+@contextlib.contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
     try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise ValueError(
-            f"There is no folder {model}. To download a model by name, install huggingface_hub."
-        ) from None
-    failures = OSError, errors.EntryNotFoundError
-    try:
-        snapshot = pathlib.Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    except failures as error:
-        raise ValueError(
-            f"There is no folder {model}, and the hub did not give it: {_cause_of(error)}"
-        ) from error
-
-    def find(name: str) -> pathlib.Path:
-        try:
-            # A snapshot is named after its commit, so all files come from the same one.
-            hf_hub_download(model, name, revision=snapshot.name)
-        except failures as error:
-            # The hub raises the local kind, a subclass, whenever it could not ask.
-            absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
-                error, errors.LocalEntryNotFoundError
-            )
-            response = getattr(error.__cause__, "response", None)  # A mirror may send a bare 404.
-            absent |= getattr(response, "status_code", None) == 404
-            if not absent and not (name == _SINGLE and find(_INDEX).exists()):
-                message = f"The hub did not give {model}/{name}: {_cause_of(error)}"
-                raise ValueError(message) from error
-        return snapshot / name
-
-    return find
-
-
-def _cause_of(error: BaseException) -> str:
-    """On one line. The hub words a refusal or an outage as a file that it cannot find."""
-    from huggingface_hub import constants, errors
-
-    if constants.HF_HUB_OFFLINE:
-        return "it is not in the cache, and offline mode is on (HF_HUB_OFFLINE)."
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__ or error
-    return " ".join(f"{type(error).__name__}: {error}".split())
+        yield
+    except ValueError as error:
+        raise ValueError(f"{culprit}: {error}") from error

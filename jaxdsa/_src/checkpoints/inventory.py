@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxdsa._src.layers.common.layer import parameters_by_name
 from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig
+from jaxdsa._src.layers.kinds import Config
+from jaxdsa._src.models.arrays import arrays_of
 from jaxdsa._src.models.blocks import Block
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.model import LanguageModel
@@ -22,15 +24,30 @@ _RENAMED = {
 
 
 class Tensor(NamedTuple):
-    """One entry of some stacked parameters. Its first name is one that transformers reads."""
+    """One layer's, or one expert's, entry of some stacked parameters.
 
-    stored: Stored  # With whole names, of tensors and of parameters.
-    place: tuple[int, ...]  # The layer within its stack, then the expert.
+    Attributes:
+      stored: With the whole names of tensors and of parameters. transformers reads the first name.
+      place: The layer within its stack, then the expert.
+      module_name: Its name in transformers' model, without the prefix, and before any joining.
+      experts: How many its layer has, if it is an expert's.
+    """
 
-    def shapes(self, ours: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
-        found = ((name, ours[name]) for name in self.stored.parameters)
+    stored: Stored
+    place: tuple[int, ...]
+    module_name: str
+    experts: int = 1
+
+    @property
+    def parameter(self) -> str:
+        """The first, if the tensor fuses several."""
+        return self.stored.parameters[0]
+
+    def shapes(self, ours: Mapping[str, jax.Array]) -> dict[str, jax.ShapeDtypeStruct]:
+        """Of its parameters, without the axes that stack them."""
         return {
-            name: jax.ShapeDtypeStruct(x.shape[len(self.place) :], x.dtype) for name, x in found
+            name: jax.ShapeDtypeStruct(ours[name].shape[len(self.place) :], ours[name].dtype)
+            for name in self.stored.parameters
         }
 
 
@@ -42,79 +59,101 @@ class Joined(NamedTuple):
     first_row: int  # Of a `Tensor` within it, with the experts' rows end to end.
 
     @classmethod
-    def of(cls, tensor: Tensor, ours: Mapping[str, Any]) -> "Joined | None":
-        parameter, is_expert = tensor.stored.parameters[0], len(tensor.place) == 2
-        found = re.search(r"\.mlp\.(\w+\.)?(gate|up|down)_proj\.kernel$", parameter)
-        if found is None or (found[2] == "down" and not is_expert):
+    def of(cls, tensor: Tensor, ours: Mapping[str, jax.Array]) -> "Joined | None":
+        found = re.search(r"\.mlp\.(?:\w+\.)?(gate|up|down)_proj\.kernel$", tensor.parameter)
+        is_expert = len(tensor.place) == 2
+        if found is None or (found[1] == "down" and not is_expert):
             return None
-        joined, halves = ("down_proj", 1) if found[2] == "down" else ("gate_up_proj", 2)
-        own, joined = (r"\d+\.", joined) if is_expert else ("", f"{joined}.weight")
-        names = dict.fromkeys(re.sub(rf"{own}\w+\.weight$", joined, x) for x in tensor.stored.names)
-        *experts, columns, rows = ours[parameter].shape[1:]
-        first = (halves * sum(tensor.place[1:]) + (found[2] == "up")) * rows
-        return cls([*names], (*experts, halves * rows, columns), first)
+        joined, parts = ("down_proj", 1) if found[1] == "down" else ("gate_up_proj", 2)
+        if is_expert:
+            names = [re.sub(r"\d+\.\w+\.weight$", joined, x) for x in tensor.stored.names]
+        else:
+            names = [re.sub(r"\w+\.weight$", f"{joined}.weight", x) for x in tensor.stored.names]
+        *experts, columns, rows = ours[tensor.parameter].shape[1:]
+        first_row = tensor.place[1] * parts * rows if is_expert else 0
+        if found[1] == "up":
+            first_row += rows
+        return cls(list(dict.fromkeys(names)), (*experts, parts * rows, columns), first_row)
 
 
 def all_names(family: Family, name: str) -> list[str]:
+    """Every name under which the family's files may store what most families call `name`."""
     names = dict.fromkeys([family.own_name(name), name, *family.more_names(name)])
     starts = ("", "model.", "language_model.") if name.startswith("lm_head") else MODEL_PREFIXES
     return [start + x for x in names for start in starts]
 
 
+def without_prefix(name: str) -> str:
+    return re.sub(r"^(model\.|language_model\.)*", "", name)
+
+
 def table_names(family: Family, model: LanguageModel) -> list[list[str]]:
-    """Of each layer's table from tokens to experts."""
+    """The names of each layer's table from tokens to experts."""
     layers = (n for n, block in enumerate(model.config.blocks) if block.routes_by_token)
     return [all_names(family, f"layers.{n}.mlp.gate.tid2eid") for n in layers]
 
 
-def tensors_of(family: Family, model: LanguageModel, ours: Mapping[str, Any]) -> Iterator[Tensor]:
-    """For a model without adapters, whose arrays are `ours`."""
+def tensors_of(family: Family, model: LanguageModel) -> Iterator[Tensor]:
+    """The model must have no adapters."""
     count = len(model.config.blocks)
-    for name in ours:
-        if name.startswith("mtp."):
-            _, depth, rest = name.split(".", 2)
-            rest = f"shared_head.{rest}" if rest == "norm.scale" else rest
-            names = _names(family, rest, count + int(depth))
-            yield Tensor(Stored(_at_depth(family, names, int(depth)), [name]), ())
-        elif not name.startswith("stacks."):
-            yield Tensor(Stored(_names(family, name), [name]), ())
+    for parameter in arrays_of(model):
+        if parameter.startswith("mtp."):
+            _, depth, name = parameter.split(".", 2)
+            if name == "norm.scale":
+                name = "shared_head.norm.scale"
+            tensor = _tensor(family, parameter, f"layers.{count + int(depth)}.", name, ())
+            yield _in_mtp_block(family, tensor, int(depth))
+        elif not parameter.startswith("stacks."):
+            yield _tensor(family, parameter, "", parameter, ())
     for number, stack in enumerate(model.stacks):
         for place, block in enumerate(stack.blocks):
             owner = f"stacks.{number}.blocks.{place}."
-            shapes = {x.removeprefix(owner): ours[x].shape for x in ours if x.startswith(owner)}
             for repeat, layer in enumerate(stack.run.layers(place)):
-                for stored, expert in _of_block(family, block, shapes, layer):
-                    names = _at_depth(family, stored.names, layer - count)
-                    parameters = [owner + x for x in stored.parameters]
-                    yield Tensor(Stored(names, parameters, stored.groups), (repeat, *expert))
+                for tensor in _block_tensors(family, block, owner, layer, repeat):
+                    yield tensor if layer < count else _in_mtp_block(family, tensor, layer - count)
 
 
-def _of_block(
-    family: Family, block: Block, shapes: Mapping[str, Any], layer: int
-) -> Iterator[tuple[Stored, tuple[int, ...]]]:
+def attention_tensor(family: Family, config: Config, stored: Stored, layer: int) -> Tensor:
+    """`stored` has the tensor's names within the attention layer."""
+    module = "linear_attn" if isinstance(config, GatedDeltaNetConfig) else "self_attn"
+    starts = sorted(prefixes(layer, None), key=lambda start: not start.endswith(f".{module}."))
+    names = [start + name for start in starts for name in stored.names]
+    module_name = family.module_name(f"layers.{layer}.{module}.{stored.names[0]}")
+    return Tensor(stored._replace(names=names), (), module_name)
+
+
+def _block_tensors(
+    family: Family, block: Block, owner: str, layer: int, repeat: int
+) -> Iterator[Tensor]:
     config = block.config.attention
-    module = ".linear_attn." if isinstance(config, GatedDeltaNetConfig) else ".self_attn."
-    starts = sorted(prefixes(layer, None), key=lambda x: not x.endswith(module))
     for stored in family.attention_tensors(config, parameters_by_name(block.self_attn)):
-        names = [start + x for start in starts for x in stored.names]
-        yield Stored(names, [f"self_attn.{x}" for x in stored.parameters], stored.groups), ()
-    for name, shape in shapes.items():
+        parameters = [f"{owner}self_attn.{name}" for name in stored.parameters]
+        tensor = attention_tensor(family, config, stored._replace(parameters=parameters), layer)
+        yield tensor._replace(place=(repeat,))
+    for name, array in arrays_of(block).items():
         if name.startswith("mlp.experts."):
-            for expert in range(shape[1]):
+            for expert in range(array.shape[1]):
                 numbered = name.replace("experts.", f"experts.{expert}.")
-                yield Stored(_names(family, numbered, layer), [name]), (expert,)
+                place = repeat, expert
+                tensor = _tensor(family, owner + name, f"layers.{layer}.", numbered, place)
+                yield tensor._replace(experts=array.shape[1])
         elif not name.startswith("self_attn."):
-            yield Stored(_names(family, name, layer), [name]), ()
+            yield _tensor(family, owner + name, f"layers.{layer}.", name, (repeat,))
 
 
-def _names(family: Family, parameter: str, layer: int | None = None) -> list[str]:
-    name = _RENAMED.get(parameter, stored_name(parameter))
-    return all_names(family, name if layer is None else f"layers.{layer}.{name}")
+def _tensor(
+    family: Family, parameter: str, start: str, name: str, place: tuple[int, ...]
+) -> Tensor:
+    """`name` is the parameter's within its block, and `start` names that block in files."""
+    usual = start + _RENAMED.get(name, stored_name(name))
+    return Tensor(Stored(all_names(family, usual), [parameter]), place, family.module_name(usual))
 
 
-def _at_depth(family: Family, names: list[str], depth: int) -> list[str]:
-    """A layer of the model's own has a negative depth."""
-    if depth < 0 or family.mtp_name is None:
-        return names
-    renamed = [family.mtp_name(depth, x.partition("layers.")[2].partition(".")[2]) for x in names]
-    return [*dict.fromkeys(start + x for start in ("", "model.") for x in renamed)]
+def _in_mtp_block(family: Family, tensor: Tensor, depth: int) -> Tensor:
+    """Some families do not store the blocks that predict further tokens as the next layers."""
+    if family.mtp_name is None:
+        return tensor
+    in_layer = [re.sub(r"^.*?layers\.\d+\.", "", name) for name in tensor.stored.names]
+    renamed = [family.mtp_name(depth, name) for name in in_layer]
+    names = list(dict.fromkeys(start + name for start in ("", "model.") for name in renamed))
+    return tensor._replace(stored=tensor.stored._replace(names=names), module_name=names[0])

@@ -1,27 +1,22 @@
 """A whole model from a Hugging Face checkpoint, or from its config alone."""
 
-import dataclasses
 import functools
-import json
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base import device
-from jaxdsa._src.base.checks import check_positive
-from jaxdsa._src.checkpoints import fp8
 from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.reader import Reader, Source, arrays_of
-from jaxdsa._src.layers.common.layer import names_along
+from jaxdsa._src.checkpoints.source import read_config
+from jaxdsa._src.checkpoints.stored_model import StoredModel
+from jaxdsa._src.checkpoints.tensors.rounding import checked_float_type
 from jaxdsa._src.layers.indexer.config import IndexerConfig
-from jaxdsa._src.models import retrofit
+from jaxdsa._src.models.arrays import arrays_of
 from jaxdsa._src.models.config import ModelConfig
-from jaxdsa._src.models.families import family_and_fields
-from jaxdsa._src.models.fields import rope_changes
 from jaxdsa._src.models.model import LanguageModel, ModelOptions
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
@@ -33,8 +28,8 @@ Path = str | os.PathLike[str]
 def load_model(
     source: Path,
     *,
-    dtype: Any = None,
-    param_dtype: Any = jnp.float32,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike = jnp.float32,
     cp: ContextParallel | None = None,
     fsdp_axis: str | Sequence[str] | None = None,
     implementation: Implementation | None = None,
@@ -49,9 +44,11 @@ def load_model(
     Under `jax.set_mesh`, each device's shard of a parameter is read and put there on its own.
 
     Args:
-      source: A folder with `config.json` and safetensors, or a model's name on the hub.
+      source: A folder with `config.json` and safetensors, or a model's name on the hub. It may
+        also be a PEFT adapter's, or hold one beside its weights. The adapter is then merged.
       dtype: Of the computation: by default bfloat16 on a GPU that has it, and else float32.
-      param_dtype: The stored weights are cast to this.
+      param_dtype: The stored weights are cast to this, but for those that the checkpoint keeps in
+        float32 on purpose.
       cp: How tokens, heads and experts are split. With it, token arrays are stored in its layout.
       fsdp_axis: The mesh axis, or axes, that split each matrix. It is gathered as it is used.
       implementation: As in `sparse_mla`.
@@ -66,8 +63,8 @@ def load_model(
     checkpoint = Checkpoint.in_folder_or_on_hub(source, revision)
     origin, config = read_config(checkpoint, rope_theta, yarn, mtp, indexer, has_weights=True)
     model = nnx.eval_shape(lambda: LanguageModel(config, options, rngs=nnx.Rngs(0)))
-    model.source, reader = origin, Reader(origin, model)
-    model.route_tables = reader.route_tables()
+    stored = StoredModel(origin, model)
+    model.source, model.route_tables = origin, stored.route_tables()
 
     @jax.jit
     def draw() -> dict[str, jax.Array]:
@@ -76,19 +73,19 @@ def load_model(
 
     fresh = draw() if origin.adds_indexers else {}
 
-    def read(keys: Any, _: Any, sharding: Any) -> jax.Array:
-        name = ".".join(names_along(keys))
-        return fresh[name] if name in fresh else reader.array(name, sharding)
-
-    return jax.tree.map_with_path(read, model, _shardings(model))
+    arrays = [
+        fresh[name] if name in fresh else stored.array(name, sharding)
+        for name, sharding in zip(arrays_of(model), _shardings(model), strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(model), arrays)
 
 
 def new_model(
     source: Path,
     *,
     rngs: nnx.Rngs,
-    dtype: Any = None,
-    param_dtype: Any = jnp.float32,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike = jnp.float32,
     cp: ContextParallel | None = None,
     fsdp_axis: str | Sequence[str] | None = None,
     implementation: Implementation | None = None,
@@ -116,15 +113,19 @@ def _placed(config: ModelConfig, options: ModelOptions, key: jax.Array) -> Langu
 
 
 def _options(
-    dtype: Any, param_dtype: Any, cp: Any, implementation: Any, fsdp_axis: Any
+    dtype: DTypeLike | None,
+    param_dtype: DTypeLike,
+    cp: ContextParallel | None,
+    implementation: Implementation | None,
+    fsdp_axis: str | Sequence[str] | None,
 ) -> ModelOptions:
     if not isinstance(cp, ContextParallel | None):
         raise ValueError(f"cp must be a jaxdsa.ContextParallel or None, got {cp!r}.")
     if dtype is None:
         dtype = device.default_dtype()
     options = ModelOptions(
-        dtype=jnp.dtype(dtype),
-        param_dtype=jnp.dtype(param_dtype),
+        dtype=checked_float_type("dtype", dtype),
+        param_dtype=checked_float_type("param_dtype", param_dtype),
         cp=cp,
         implementation=implementation,
         fsdp_axes=(fsdp_axis,) if isinstance(fsdp_axis, str) else tuple(fsdp_axis or ()),
@@ -133,45 +134,9 @@ def _options(
     return options
 
 
-def read_config(
-    checkpoint: Checkpoint,
-    theta: float | None,
-    yarn: Yarn | None,
-    mtp: bool,
-    indexer: IndexerConfig | None = None,
-    *,
-    has_weights: bool,
-) -> tuple[Source, ModelConfig]:
-    if not isinstance(yarn, Yarn | None):
-        raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {yarn!r}.")
-    if indexer is not None and type(indexer) is not IndexerConfig:
-        raise ValueError(f"indexer must be a jaxdsa.nnx.IndexerConfig or None, got {indexer!r}.")
-    changes = rope_changes(None if theta is None else check_positive("rope_theta", theta), yarn)
-    whole = checkpoint.read_json("config.json")
-    with checkpoint.blaming("config.json"):
-        family, fields = family_and_fields(whole)
-        fp8.block_size((fields | whole).get("quantization_config"))
-        adds = indexer is not None and retrofit.FIELD not in fields
-        selects = adds and any(x.selects for x in family.model_config(fields, False).blocks)
-        if changes:
-            fields = family.with_rope(fields, changes)
-        if indexer is not None:
-            fields = fields | {retrofit.FIELD: dataclasses.asdict(indexer)}
-        if changes or indexer:
-            whole = whole | {"text_config": fields} if "text_config" in whole else fields
-        config = family.model_config(fields, bool(mtp))
-    if changes and not any(getattr(block.attention, "rope_theta", None) for block in config.blocks):
-        raise ValueError(f"{checkpoint.name} rotates nothing, so it takes no rope_theta or yarn.")
-    if selects or (adds and not any(block.selects for block in config.blocks)):
-        fault = "has indexers of its own" if selects else "has no dense layer without a window"
-        raise ValueError(f"{checkpoint.name} {fault}, so it takes no indexer.")
-    folder = checkpoint.file("config.json").parent
-    return Source(json.dumps(whole, sort_keys=True), folder, has_weights, checkpoint, adds), config
-
-
-def _shardings(model: LanguageModel) -> Any:
+def _shardings(model: LanguageModel) -> list[jax.NamedSharding | None]:
+    """One for each of the model's arrays."""
     if (mesh := jax.sharding.get_mesh()).empty:
-        return jax.tree.map(lambda _: None, model)
-    return jax.tree.map(
-        functools.partial(jax.NamedSharding, mesh), model.options.placement.specs(model)
-    )
+        return [None] * len(jax.tree.leaves(model))
+    specs = jax.tree.leaves(model.options.placement.specs(model))
+    return [jax.NamedSharding(mesh, spec) for spec in specs]

@@ -1,233 +1,190 @@
 """A whole model into a new Hugging Face folder."""
 
 import functools
-import itertools
 import json
 import math
+import os
 import pathlib
-import re
-import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import nullcontext
-from operator import attrgetter, itemgetter
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax.experimental import multihost_utils
-from safetensors.numpy import save_file
+from jax.typing import DTypeLike
 
 from jaxdsa._src.checkpoints import writing
-from jaxdsa._src.checkpoints.api import check_finite
-from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.inventory import Joined, Tensor, table_names, tensors_of
-from jaxdsa._src.checkpoints.model_loading import Path
-from jaxdsa._src.checkpoints.reader import Reader, arrays_of
-from jaxdsa._src.checkpoints.weights import Weight, scale_names
-from jaxdsa._src.layers.common.projection import merged_kernel
-from jaxdsa._src.models.families import family_and_fields
-from jaxdsa._src.models.model import LanguageModel, check_is_model
-
-_SHARD_BYTES = 4_000_000_000
-VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
+from jaxdsa._src.checkpoints.adapter_reading import Target
+from jaxdsa._src.checkpoints.files import ADDED_INDEXERS
+from jaxdsa._src.checkpoints.folders import CONFIG
+from jaxdsa._src.checkpoints.inventory import Joined, Tensor, table_names, without_prefix
+from jaxdsa._src.checkpoints.saving.companions import write_companions
+from jaxdsa._src.checkpoints.saving.contents import Contents
+from jaxdsa._src.checkpoints.saving.gathering import gather_merged, write_folder
+from jaxdsa._src.checkpoints.saving.shards import ShardWriter, write_json
+from jaxdsa._src.checkpoints.stored_model import StoredModel
+from jaxdsa._src.checkpoints.tensors.entries import write_tensors
+from jaxdsa._src.checkpoints.tensors.precision import at_least_float32, is_sensitive
+from jaxdsa._src.checkpoints.tensors.rounding import (
+    check_finite,
+    checked_float_type,
+    round_stochastically,
+    seed_of,
 )
-_COMPANIONS = (
-    *TOKENIZER_FILES,
-    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
-    "LICENSE",
-)
+from jaxdsa._src.checkpoints.tensors.weights import Weight, holds_no_weight
+from jaxdsa._src.layers.common.projection import with_shared_factors
+from jaxdsa._src.models import retrofit
+from jaxdsa._src.models.fields import Fields
+from jaxdsa._src.models.model import LanguageModel
 
 
-def save_model(model: LanguageModel, folder: Path, *, dtype: Any = None) -> None:
+def save_model(
+    model: LanguageModel, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None
+) -> None:
     """Writes a new folder that transformers and `load_model` open. It appears whole or not at all.
 
-    LoRA adapters are merged. The tokenizer's files, and tensors that the model does not hold, such
-    as a vision tower, come from the model's source, which must still be there. With several
-    processes, all must call this, and the first writes.
+    LoRA adapters are merged. Where the saved type is too narrow for a trained weight, it is rounded
+    stochastically, so that a small update survives. Saving twice gives the same files, and
+    unchanged weights keep their bits.
+
+    The tokenizer's files, and tensors that the model does not hold, such as a vision tower, come
+    from the model's source, which must still be there. With several processes, all must call this,
+    and the first writes.
 
     Args:
       model: From `load_model` or `new_model`.
       folder: It must be empty, or not exist.
-      dtype: Of the weights. By default each keeps its type in the source, and FP8 and FP4 become
-        bfloat16. Those of `new_model` keep the parameters' type.
+      dtype: Of the weights, but for those that the source keeps in float32 on purpose. By default
+        each keeps its type in the source, and FP8 and FP4 become bfloat16. Those of `new_model`
+        keep the parameters' type.
     """
-    check_is_model(model)
-    folder, source = pathlib.Path(folder).expanduser(), model.source
-    writing.check_destination(folder, is_new=True, advice="Save to a new folder.")
-    whole, tensors = json.loads(source.config_json), _tensors(model, dtype)
-    if jax.process_count() > 1:  # No process may find the first one's files in the folder.
-        multihost_utils.sync_global_devices("jaxdsa: checked the folder")
-    with writing.new_folder(folder) if jax.process_index() == 0 else nullcontext() as staging:
-        # Every process gathers each tensor from this one line: a program's identity includes its
-        # call stack, and collectives of different programs never meet.
-        main_type = _write_shards(tensors, staging)
-        if staging:
-            _copy_companions(source.checkpoint, staging)
-            _write_json(staging / "config.json", _saved_config(whole, main_type))
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("jaxdsa: saved the model")
-
-
-def _copy_companions(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
-    failures = {}
-    for name in itertools.chain(_COMPANIONS, _tokenizer_code(folder)):
-        try:
-            if (file := checkpoint.file(name)).is_file():
-                shutil.copyfile(file, folder / name)
-        except ValueError as error:  # The hub's outage must not cost the weights.
-            failures[name] = error
-    if failures:
-        first = next(iter(failures.values()))
-        warnings.warn(
-            f"{', '.join(failures)} were not copied, if they exist. {first}", stacklevel=3
-        )
-
-
-def _tokenizer_code(folder: pathlib.Path) -> Iterator[str]:
-    """The modules that the copied tokenizer names. They are copied, and never run."""
-    if (config := folder / "tokenizer_config.json").is_file():
-        names = re.findall(rb'"AutoTokenizer":\s*\[([^]]*)', config.read_bytes())
-        yield from (f"{x.decode()}.py" for x in re.findall(rb'"(\w+)\.\w+"', b"".join(names)))
-
-
-def _tensors(model: LanguageModel, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
-    source, whole = model.source, json.loads(model.source.config_json)
-    plain = nnx.eval_shape(lambda: LanguageModel(model.config, model.options, rngs=nnx.Rngs(0)))
-    family, ours = family_and_fields(whole)[0], arrays_of(plain)
-    reader = Reader(source, plain) if source.has_weights else None
-
-    def fresh_name(names: list[str]) -> str:
-        return (
-            names[0].replace("model.", "model.language_model.", 1)
-            if "text_config" in whole
-            else names[0]
-        )
-
-    found: list[Any] = [*reader.weights] if reader else []
-    start = next((x.name.partition("layers.")[0] for _, x in found if "layers." in x.name), None)
-    fresh = (x for x in tensors_of(family, plain, ours) if not source.holds(x.stored.parameters[0]))
-    unfinished: dict[str, list[tuple[int, np.ndarray]]] = {}
-
-    def name_among(names: list[str], weight: Weight | None) -> str:
-        if weight is not None and weight.name in names:
-            return weight.name
-        if start is None:
-            return fresh_name(names)
-        return next(x for x in names if x.startswith(f"{start}layers."))
-
-    for tensor, weight in found + [(x, None) for x in fresh]:
-        parameter = tensor.stored.parameters[0]
-        kind = dtype or ours[parameter].dtype
-        if weight is not None:
-            kind = dtype or (weight.values.dtype if weight.scales is None else jnp.bfloat16)
-        values = tensor.stored.join({x: _fetch(model, x, tensor) for x in tensor.stored.parameters})
-        check_finite(values, tensor.stored, kind)
-        values = values.astype(kind).reshape(values.shape if weight is None else weight.shape)
-        # Where transformers can join them itself, experts are written one by one, as it does.
-        stood_alone = weight is not None and weight.name in tensor.stored.names
-        if stood_alone or not family.joins(parameter) or not (joined := Joined.of(tensor, ours)):
-            yield name_among(tensor.stored.names, weight), values
-            continue
-        parts = unfinished.setdefault(name := name_among(joined.names, weight), [])
-        parts.append((joined.first_row, values))
-        if len(parts) * values.size == math.prod(joined.shape):
-            in_order = sorted(unfinished.pop(name), key=itemgetter(0))
-            yield name, np.concatenate([part for _, part in in_order]).reshape(joined.shape)
-    if model.route_tables is not None:
-        names = (
-            [x.name for x in reader.tables()]
-            if reader
-            else [*map(fresh_name, table_names(family, plain))]
-        )
-        yield from zip(names, model.route_tables.array.astype(np.int64), strict=True)
-    if reader:
-        yield from _carried_over(source.checkpoint, reader)
-
-
-def _carried_over(checkpoint: Checkpoint, reader: Reader) -> Iterator[tuple[str, np.ndarray]]:
-    scales = {x for name in checkpoint.shards if name.endswith("weight") for x in scale_names(name)}
-    for name in sorted(checkpoint.shards.keys() - reader.used - scales):
-        weight = Weight.find(checkpoint, [name], None, reader.block)
-        yield name, weight.read() if weight.scales is None else weight.read().astype(jnp.bfloat16)
-
-
-def _fetch(model: LanguageModel, name: str, tensor: Tensor) -> np.ndarray:
-    """One layer's or one expert's parameter, with any adapter merged."""
-    *path, last = name.split(".")
-    owner: Any = model
-    for step in path:
-        owner = owner[int(step)] if step.isdigit() else getattr(owner, step)
-    is_projection = last == "kernel" and not path[-1].endswith("conv1d")
-    held = owner if is_projection else attrgetter(last)(owner)[...]
-    return np.asarray(
-        _entry(held, tensor.place, path[-1] if is_projection else None).addressable_data(0)
+    wanted = None if dtype is None else checked_float_type("dtype", dtype)
+    path = pathlib.Path(folder).expanduser()
+    writing.check_destination(path, is_new=True, advice="Save to a new folder.")
+    contents = Contents(model)
+    write_folder(
+        path,
+        contents.tensors,
+        functools.partial(gather_merged, with_shared_factors(model)),
+        functools.partial(_ModelWriter, contents, wanted),
     )
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _entry(held: Any, index: tuple[int, ...], projection: str | None) -> jax.Array:
-    def whole(x: jax.Array) -> jax.Array:
-        sharding = jax.typeof(x).sharding
-        if sharding.mesh.empty:
-            return x[index]
-        replicated = sharding.update(spec=jax.P())
-        if sharding.mesh.explicit_axes:
-            return jax.sharding.auto_axes(lambda x: x[index], out_sharding=replicated)(x)
-        return jax.lax.with_sharding_constraint(x[index], replicated)
+class _ModelWriter:
+    def __init__(self, contents: Contents, dtype: np.dtype | None, folder: pathlib.Path) -> None:
+        self._contents, self._dtype, self._folder = contents, dtype, folder
+        self._source, self._family = contents.source, contents.source.family
+        self._config = json.loads(self._source.config_json)
+        self._has_added_indexers = retrofit.FIELD in self._source.fields
+        self._shards = ShardWriter(folder)
+        self._indexers: dict[str, np.ndarray] = {}
+        self._unjoined: dict[str, dict[int, np.ndarray]] = {}  # Parts, by their first row.
+        self._prefix = self._layers_prefix()
 
-    held = jax.tree.map(whole, held)
-    return held if projection is None else merged_kernel(projection, held)
+    def add(self, tensor: Tensor, values: np.ndarray) -> None:
+        stored, dtype = self._contents.stored_as(tensor), self._type_of(tensor)
+        if stored is None:
+            values = round_stochastically(values, dtype, seed_of(tensor.module_name, None))
+        else:
+            values = stored.narrowed(values, self._contents.held_in(tensor), dtype)
+            values = values.reshape(stored.weight.shape)
+        check_finite(values, tensor.stored.parameters)
+
+        old_name = None if stored is None else stored.weight.name
+        joined = None
+        # Where transformers can join experts itself, they are written one by one, as it does.
+        if old_name not in tensor.stored.names and self._family.joins(tensor.parameter):
+            joined = Joined.of(tensor, self._contents.shapes)
+        if joined is not None:
+            self._add_part(self._name_among(joined.names, old_name), joined, values)
+        else:
+            name = self._name_among(tensor.stored.names, old_name)
+            self._write(name, values, is_indexer=".indexer." in tensor.parameter)
+
+    def finish(self) -> None:
+        self._add_route_tables()
+        if self._contents.stored is not None:
+            self._carry_over(self._contents.stored)
+        self._shards.finish()
+        if self._indexers:
+            write_tensors(self._folder / ADDED_INDEXERS, self._indexers)
+        write_json(self._folder / CONFIG, _saved_config(self._config, self._shards.main_type))
+        write_companions(self._source, self._folder)
+
+    def _type_of(self, tensor: Tensor) -> np.dtype:
+        contents, stored = self._contents, self._contents.stored_as(tensor)
+        if stored is None or contents.stored is None:
+            own = contents.held_in(tensor)
+            stays_wide = own == np.float32 and is_sensitive(tensor.parameter)
+        else:
+            own = stored.weight.plain_dtype
+            stays_wide = own == np.float32 and tensor.parameter in contents.stored.kept_in_float32
+        if self._dtype is None:
+            return own
+        return at_least_float32(self._dtype) if stays_wide else self._dtype
+
+    def _layers_prefix(self) -> str:
+        """What stands before `layers.` in the names of the language model's tensors."""
+        for stored in self._contents.stored.tensors if self._contents.stored else ():
+            if without_prefix(stored.weight.name).startswith("layers."):
+                return stored.weight.name.partition("layers.")[0]
+        return "model.language_model." if "text_config" in self._config else "model."
+
+    def _name_among(self, names: list[str], old_name: str | None) -> str:
+        if old_name in names:
+            return old_name
+        if names[0].startswith("model."):
+            return self._prefix + without_prefix(names[0])
+        return names[0]
+
+    def _add_part(self, name: str, joined: Joined, values: np.ndarray) -> None:
+        parts = self._unjoined.setdefault(name, {})
+        parts[joined.first_row] = values
+        if len(parts) * values.size == math.prod(joined.shape):
+            del self._unjoined[name]
+            whole = np.concatenate([parts[row] for row in sorted(parts)])
+            self._write(name, whole.reshape(joined.shape))
+
+    def _write(self, name: str, values: np.ndarray, *, is_indexer: bool = False) -> None:
+        if is_indexer and self._has_added_indexers:
+            self._indexers[name] = values
+        else:
+            self._shards.add(name, values)
+
+    def _add_route_tables(self) -> None:
+        model, stored = self._contents.model, self._contents.stored
+        if model.route_tables is None:
+            return
+        if stored is None:
+            names = [self._name_among(x, None) for x in table_names(self._family, model)]
+        else:
+            names = [table.name for table in stored.tables()]
+        for name, table in zip(names, model.route_tables.array, strict=True):
+            self._write(name, np.asarray(table, np.int64))
+
+    def _carry_over(self, stored: StoredModel) -> None:
+        """Writes the source's tensors that the model does not hold."""
+        checkpoint, adapter = self._source.checkpoint, stored.adapter
+        for name in sorted(checkpoint.shards.keys() - stored.used):
+            if holds_no_weight(checkpoint, name):
+                continue
+            weight = Weight.find(checkpoint, [name], None, stored.block)
+            values = weight.read().astype(weight.plain_dtype)
+            if adapter and (
+                change := adapter.change_at(Target(without_prefix(name)), weight.shape)
+            ):
+                seed = seed_of(name, weight.values.read())
+                values = round_stochastically(change.apply(weight.read()), values.dtype, seed)
+            self._write(name, values, is_indexer=".indexer." in name)
+        if adapter and (name := next(adapter.unused(), None)):
+            raise ValueError(
+                f"The adapter in {adapter.name} changes {name}, in a part that the model does not "
+                "hold, and it cannot be merged there. For an MTP block, load with mtp=True."
+            )
 
 
-def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: pathlib.Path | None) -> str:
-    """Holds one shard at a time. Gives the name of the type that takes the most bytes."""
-    shards: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-    sizes: dict[str, int] = {}
-
-    def flush(folder: pathlib.Path) -> None:
-        save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
-        shards.append(list(held))
-        held.clear()
-
-    filled = 0
-    for name, values in tensors:
-        if folder is None:
-            continue
-        if held and filled + values.nbytes > _SHARD_BYTES:
-            flush(folder)
-            filled = 0
-        held[name], filled = np.ascontiguousarray(values), filled + values.nbytes
-        sizes[values.dtype.name] = sizes.get(values.dtype.name, 0) + values.nbytes
-    if folder is None:
-        return ""
-    flush(folder)
-    where: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        (folder / str(number)).rename(folder / file)
-        where |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-    _write_json(folder / "model.safetensors.index.json", index)
-    return max(sizes, key=sizes.__getitem__)
-
-
-def _saved_config(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
-    stale = "quantization_config", "expert_dtype", "torch_dtype"
-    fields = {name: value for name, value in fields.items() if name not in stale} | {"dtype": dtype}
-    if "text_config" in fields:
+def _saved_config(fields: Fields, dtype: str) -> Fields:
+    """It names the new type under the key that the source uses, and no quantisation."""
+    stale = "quantization_config", "expert_dtype"
+    type_keys = [key for key in ("dtype", "torch_dtype") if key in fields] or ["dtype"]
+    fields = {name: value for name, value in fields.items() if name not in stale}
+    fields |= dict.fromkeys(type_keys, dtype)
+    if fields.get("text_config"):
         fields["text_config"] = _saved_config(fields["text_config"], dtype)
     return fields
-
-
-def _write_json(file: pathlib.Path, content: Any) -> None:
-    file.write_text(
-        json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8"
-    )

@@ -1,4 +1,4 @@
-"""Changing a checkpoint's tensors, so that no interruption leaves one that loads wrongly."""
+"""Writing to a checkpoint's folder, so that no interruption leaves one that loads wrongly."""
 
 import contextlib
 import os
@@ -7,15 +7,17 @@ import shutil
 import signal
 import stat
 import threading
+import types
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+import filelock
 import jax
 import numpy as np
 
-from jaxdsa._src.checkpoints.files import Entry, draft_of, is_unfinished
+from jaxdsa._src.checkpoints.folders import ADAPTER_CONFIG, CONFIG, draft_of, is_unfinished
+from jaxdsa._src.checkpoints.tensors.entries import Entry
 
-_CONFIG, _STAGING = "config.json", ".jaxdsa-unfinished"
+_LOCK, _STAGING = ".jaxdsa-lock", ".jaxdsa-unfinished"
 
 Tensors = Mapping[Entry, np.ndarray]
 
@@ -28,7 +30,11 @@ def check_destination(folder: pathlib.Path, *, is_new: bool, advice: str = "") -
             "change from then on. "
             + (advice or "Pass it as source=, and save to a folder of your own.")
         )
-    if is_new and place.exists() and (place.is_file() or set(os.listdir(place)) - {_STAGING}):
+    if (
+        is_new
+        and place.exists()
+        and (place.is_file() or set(os.listdir(place)) - {_LOCK, _STAGING})
+    ):
         advice = advice or "To change the checkpoint in it, drop source=."
         raise ValueError(f"{folder} is not empty. {advice}")
     if not is_new and not place.exists():
@@ -43,15 +49,14 @@ def replace_tensors(folder: pathlib.Path, tensors: Tensors) -> None:
             _remove_drafts(folder)
             for shard in shards:
                 _copy(shard, draft_of(shard))
-            _overwrite(
-                {entry._replace(file=draft_of(entry.file)): x for entry, x in tensors.items()}
-            )
+            for entry, values in tensors.items():
+                _overwrite(entry._replace(file=draft_of(entry.file)), values)
             for shard in shards:
                 shutil.copymode(shard, draft_of(shard))
             if len(shards) == 1:
                 draft_of(shards[0]).replace(shards[0])
             else:  # From here on, the save is finished rather than undone.
-                (folder / _CONFIG).replace(draft_of(folder / _CONFIG))
+                (folder / CONFIG).replace(draft_of(folder / CONFIG))
                 finish_save(folder)
         finally:
             finish_save(folder)
@@ -60,7 +65,7 @@ def replace_tensors(folder: pathlib.Path, tensors: Tensors) -> None:
 
 def finish_save(folder: pathlib.Path) -> None:
     if is_unfinished(folder):
-        for draft in [*folder.glob(".*.safetensors.new"), draft_of(folder / _CONFIG)]:
+        for draft in [*folder.glob(".*.safetensors.new"), draft_of(folder / CONFIG)]:
             draft.replace(folder / draft.name[1:].removesuffix(".new"))
 
 
@@ -74,29 +79,58 @@ def copy_with_tensors(source: pathlib.Path, folder: pathlib.Path, tensors: Tenso
         shutil.copytree(source, staging, ignore=left_out, copy_function=_copy, dirs_exist_ok=True)
         for path in staging, *staging.rglob("*/"):
             path.chmod(path.stat().st_mode | stat.S_IWUSR)
-        _overwrite({at._replace(file=staging / at.file.name): x for at, x in tensors.items()})
+        for entry, values in tensors.items():
+            _overwrite(entry._replace(file=staging / entry.file.name), values)
 
 
 @contextlib.contextmanager
 def new_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Files are staged inside `folder`, which may be a mount point or the current directory."""
-    folder = folder.resolve()
+    """Gives a place for the files, and moves them to `folder` if no exception is raised.
+
+    That place is inside `folder`, which may be a mount point or the current directory.
+    """
+    named, folder = folder, folder.resolve()
     staging, existed = folder / _STAGING, folder.exists()
-    with _sigterm_unwinds():
+    with _sigterm_unwinds(), contextlib.ExitStack() as cleanup:
+        if not existed:
+            cleanup.callback(_remove_if_empty, folder)
         try:
-            shutil.rmtree(staging, ignore_errors=True)  # Of a save that was killed.
-            staging.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(locked(folder, waits=False))
+            # Another save may have ended since the caller checked.
+            check_destination(folder, is_new=True, advice="Another save has filled it.")
+            shutil.rmtree(staging, ignore_errors=True)  # A save that was killed leaves this.
+            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
+            staging.mkdir()
             yield staging
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == _CONFIG):
+            # The config comes last, since nothing loads a folder without it.
+            for path in sorted(staging.iterdir(), key=lambda x: x.name in (CONFIG, ADAPTER_CONFIG)):
                 path.replace(folder / path.name)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            if not existed:
-                with contextlib.suppress(OSError):  # It holds the result.
-                    folder.rmdir()
+        except OSError as error:
+            raise OSError(f"Nothing was saved to {named}: {error}") from error
 
 
-def _copy(source: Any, target: Any) -> None:
+@contextlib.contextmanager
+def locked(folder: pathlib.Path, *, waits: bool) -> Iterator[None]:
+    """Only one save at a time may write to a folder. The system frees a killed save's lock."""
+    lock = filelock.FileLock(folder / _LOCK, timeout=-1 if waits else 0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"Another save to {folder} is under way. Choose another folder.") from None
+    try:
+        yield
+    finally:
+        (folder / _LOCK).unlink(missing_ok=True)
+        lock.release()
+
+
+def _remove_if_empty(folder: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _copy(source: str | pathlib.Path, target: str | pathlib.Path) -> None:
     """No more readable than its source at any time, and writable by its owner."""
     mode = stat.S_IMODE(os.stat(source).st_mode) | stat.S_IWUSR
     pathlib.Path(target).touch(mode)
@@ -104,13 +138,12 @@ def _copy(source: Any, target: Any) -> None:
     shutil.copyfile(source, target)
 
 
-def _overwrite(tensors: Tensors) -> None:
-    for entry, values in tensors.items():
-        with entry.file.open("r+b") as stream:
-            stream.seek(entry.offset)
-            stream.write(values.tobytes())
-            stream.flush()
-            os.fsync(stream.fileno())
+def _overwrite(entry: Entry, values: np.ndarray) -> None:
+    with entry.file.open("r+b") as stream:
+        stream.seek(entry.offset)
+        stream.write(values.tobytes())
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def _remove_drafts(folder: pathlib.Path) -> None:
@@ -131,7 +164,7 @@ def _sigterm_unwinds() -> Iterator[None]:
         yield
         return
 
-    def leave(number: int, _: Any) -> None:
+    def leave(number: int, _: types.FrameType | None) -> None:
         raise SystemExit(128 + number)
 
     signal.signal(signal.SIGTERM, leave)

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.model_saving import VOCABULARY_FILES
+from jaxdsa._src.checkpoints.files import VOCABULARY_FILES, Checkpoint
 from jaxdsa._src.data.chat_templates import by_name, read_chat_templates
 from jaxdsa._src.data.chats.encoder import ChatEncoder, StartedChat
 from jaxdsa._src.data.chats.template import ChatTemplate

@@ -10,15 +10,16 @@ from jaxdsa._src.layers.common.streams import GatedStreamsConfig, StreamsConfig
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
-from jaxdsa._src.models.fields import Fields, refuse, with_rope
+from jaxdsa._src.models.fields import Fields, refuse
 from jaxdsa._src.models.retrofit import with_added_indexer
+from jaxdsa._src.models.rope_fields import with_rope
 from jaxdsa._src.models.tensors import Stored, one_for_each
+from jaxdsa._src.sequence.rope import Yarn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """Its functions read `config.json`. They refuse settings that we would not reproduce, and
-    raise `KeyError` for a missing field.
+    """Its functions read `config.json`. They refuse settings that we would not reproduce.
 
     Attributes:
       attention: The config of one layer's attention.
@@ -28,6 +29,8 @@ class Family:
       attention_tensors: How an attention's parameters are stored.
       own_name: The family's name for any other tensor, from the one that most families give it.
       more_names: Further names that its files may use for such a tensor.
+      module_name: A weight's name in transformers' model, where PEFT finds it. It is given an
+        attention tensor's first name, or the name that most families give any other tensor.
       joins: Whether transformers reads this MLP's parameter only as part of a joined tensor.
       mtp_depth: How many blocks predict further tokens.
       mtp_name: The name of such a block's tensor, from its depth and its name in the layer.
@@ -43,10 +46,11 @@ class Family:
     attention_tensors: Callable[[Any, Iterable[str]], list[Stored]] = one_for_each
     own_name: Callable[[str], str] = lambda name: name
     more_names: Callable[[str], list[str]] = lambda _: []
+    module_name: Callable[[str], str] = lambda name: name
     joins: Callable[[str], bool] = lambda _: False
     mtp_depth: Callable[[Fields], int] = lambda fields: fields.get("num_nextn_predict_layers") or 0
     mtp_name: Callable[[int, str], str] | None = None
-    with_rope: Callable[[Fields, Fields], Fields] = with_rope
+    with_rope: Callable[[Fields, float | None, Yarn | None], Fields] = with_rope
 
     def layer_config(self, fields: Fields, layer: int) -> Config:
         count = fields.get("num_hidden_layers", layer + 1) + self.mtp_depth(fields)
@@ -60,7 +64,7 @@ class Family:
         count = check_integer("num_hidden_layers", fields["num_hidden_layers"])
         if mtp and not self.mtp_depth(fields):
             raise ValueError("mtp=True, but the model has no block that predicts further tokens.")
-        layers = range(count + mtp * self.mtp_depth(fields))
+        layers = range(count + self.mtp_depth(fields) if mtp else count)
         blocks = tuple(
             BlockConfig(self.layer_config(fields, n), self.mlp(fields, n)) for n in layers
         )

@@ -1,12 +1,19 @@
 """What checkpoints call a layer's parameters, and how they join several into one tensor."""
 
-import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxdsa._src.layers.kinds import Config
+
 MODEL_PREFIXES = "model.", "model.language_model.", "language_model.", "language_model.model.", ""
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 class Stored(NamedTuple):
@@ -16,31 +23,30 @@ class Stored(NamedTuple):
     parameters: list[str]
     groups: int = 1
 
-    def shape(self, ours: Mapping[str, Any]) -> tuple[int, ...]:
-        shapes = [
-            _as_stored(name, np.broadcast_to(0, ours[name].shape)).shape for name in self.parameters
-        ]
+    def shape(self, ours: Mapping[str, Shaped]) -> tuple[int, ...]:
+        shapes = [stored_shape(name, ours[name].shape) for name in self.parameters]
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
-    def join(self, ours: Mapping[str, Any]) -> np.ndarray:
+    def join(self, ours: Mapping[str, np.ndarray]) -> np.ndarray:
         parts = [_as_stored(name, np.asarray(ours[name])) for name in self.parameters]
+        if len(parts) == 1:
+            return parts[0]
         runs = np.concatenate([part.reshape(self.groups, -1) for part in parts], axis=1)
         return runs.reshape(self.shape(ours))
 
-    def split(self, tensor: np.ndarray, ours: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """`ours` gives the shapes."""
-        ends = np.cumsum([ours[name].size // self.groups for name in self.parameters])
-        parts = np.split(tensor.reshape(self.groups, -1), ends[:-1], axis=1)
-        return {
-            name: _as_stored(name, part.reshape(-1, *self.shape(ours)[1:]))
-            for name, part in zip(self.parameters, parts, strict=True)
-        }
+    def part(self, name: str, tensor: np.ndarray, ours: Mapping[str, Shaped]) -> np.ndarray:
+        """One parameter of the tensor, as a view of it where possible. `ours` gives the shapes."""
+        sizes = [math.prod(ours[parameter].shape) // self.groups for parameter in self.parameters]
+        place = self.parameters.index(name)
+        first = sum(sizes[:place])
+        share = tensor.reshape(self.groups, -1)[:, first : first + sizes[place]]
+        return _as_stored(name, share.reshape(stored_shape(name, ours[name].shape)))
 
 
 def prefixes(layer: int, mtp_number: int | None) -> list[str]:
-    blocks = [f"layers.{layer}"] + (
-        [] if mtp_number is None else [f"mtp.{mtp_number}", f"mtp.layers.{mtp_number}"]
-    )
+    blocks = [f"layers.{layer}"]
+    if mtp_number is not None:
+        blocks += [f"mtp.{mtp_number}", f"mtp.layers.{mtp_number}"]
     return [
         f"{model}{block}.{module}."
         for model in MODEL_PREFIXES
@@ -49,7 +55,7 @@ def prefixes(layer: int, mtp_number: int | None) -> list[str]:
     ]
 
 
-def one_for_each(config: Any, parameters: Iterable[str]) -> list[Stored]:
+def one_for_each(config: Config, parameters: Iterable[str]) -> list[Stored]:
     return [Stored([stored_name(name)], [name]) for name in parameters]
 
 
@@ -57,22 +63,39 @@ def renamed(
     parameters: Iterable[str], changes: dict[str, str], or_same: bool = False
 ) -> list[Stored]:
     """As `one_for_each`, with those `changes` to the names. Files may lack them if `or_same`."""
-    names = ((stored_name(name), name) for name in parameters)
-    return [
-        Stored([*dict.fromkeys([x] * or_same + [replacing(changes)(x)])], [name])
-        for x, name in names
-    ]
+    tensors = []
+    for parameter in parameters:
+        usual = stored_name(parameter)
+        own = replacing(changes)(usual)
+        names = [usual, own] if or_same and own != usual else [own]
+        tensors.append(Stored(names, [parameter]))
+    return tensors
 
 
 def replacing(changes: dict[str, str]) -> Callable[[str], str]:
-    """In their order."""
-    return lambda name: functools.reduce(lambda x, pair: x.replace(*pair), changes.items(), name)
+    """A function that makes these replacements in a name, in their order."""
+
+    def replace(name: str) -> str:
+        for old, new in changes.items():
+            name = name.replace(old, new)
+        return name
+
+    return replace
 
 
 def stored_name(parameter: str) -> str:
     return parameter.replace(".kernel", ".weight").replace(".scale", ".weight")
 
 
-def _as_stored(name: str, array: np.ndarray) -> np.ndarray:
-    """Its own inverse. PyTorch orders a kernel's axes the other way round."""
-    return array.T if name.endswith(".kernel") else array
+def is_transposed(parameter: str) -> bool:
+    """PyTorch orders a kernel's axes the other way round."""
+    return parameter.endswith(".kernel")
+
+
+def stored_shape(parameter: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[::-1] if is_transposed(parameter) else shape
+
+
+def _as_stored(parameter: str, array: np.ndarray) -> np.ndarray:
+    """This function is its own inverse."""
+    return array.T if is_transposed(parameter) else array

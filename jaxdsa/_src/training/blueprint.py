@@ -10,16 +10,18 @@ import jax
 from flax import nnx
 
 from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.model_loading import read_config
-from jaxdsa._src.checkpoints.reader import Reader, Source, arrays_of
+from jaxdsa._src.checkpoints.source import Source, read_config
+from jaxdsa._src.checkpoints.stored_model import StoredModel
 from jaxdsa._src.layers.attention.base import Stage, indexer_parameters
 from jaxdsa._src.layers.feed_forward.config import MlpConfig
 from jaxdsa._src.layers.indexer.config import IndexerConfig
+from jaxdsa._src.models.arrays import arrays_of
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.families import family_and_fields
-from jaxdsa._src.models.fields import Fields, rope_of
+from jaxdsa._src.models.fields import Fields
 from jaxdsa._src.models.lora import USUAL_TARGETS, add_lora
 from jaxdsa._src.models.model import LanguageModel, ModelOptions
+from jaxdsa._src.models.rope_fields import rope_of
 from jaxdsa._src.sequence.rope import Yarn
 from jaxdsa._src.training.data.byte_rows import VOCABULARY
 from jaxdsa._src.training.presets import PRESETS
@@ -114,9 +116,9 @@ class Blueprint:
         return arrays
 
     @functools.cached_property
-    def _reader(self) -> Reader | None:
+    def _reader(self) -> StoredModel | None:
         source = self._source
-        return Reader(source, self._plain) if source and source.has_weights else None
+        return StoredModel(source, self._plain) if source and source.has_weights else None
 
     def _build(self) -> LanguageModel:
         settings = self.settings

@@ -1,6 +1,7 @@
 """The families, by `model_type`."""
 
 from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.models.checked_fields import CheckedFields
 from jaxdsa._src.models.families import (
     deepseek_v3,
     deepseek_v4,
@@ -34,10 +35,10 @@ _FAMILIES = {
 
 def family_and_fields(whole: Fields) -> tuple[Family, Fields]:
     """From all of `config.json`. A model that also reads images nests its language model's."""
-    fields = whole
+    fields = whole = CheckedFields(whole)
     if nested := whole.get("text_config"):
         fields = {"model_type": f"{whole.get('model_type')}_text"} | nested
         if "tie_word_embeddings" in whole:
-            fields["tie_word_embeddings"] = whole["tie_word_embeddings"]
+            fields["tie_word_embeddings"] = whole.get("tie_word_embeddings")
     check_choice("model_type", fields.get("model_type"), _FAMILIES)
     return _FAMILIES[fields["model_type"]], fields

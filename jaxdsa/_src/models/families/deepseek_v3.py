@@ -15,11 +15,9 @@ from jaxdsa._src.models.fields import (
     entry_of,
     mlp_of,
     mtp_number,
-    rope_of,
     sizes_of,
-    with_unit_yarn,
-    yarn_of,
 )
+from jaxdsa._src.models.rope_fields import rope_of, with_latent_rope, yarn_of
 
 
 def latent_sizes(fields: Fields) -> dict[str, Any]:
@@ -60,5 +58,5 @@ def mlp_or_experts(fields: Fields, layer: int) -> MlpConfig | ExpertsConfig:
 
 _ROUTING = "num_experts_per_tok", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"
 FAMILIES = {
-    "deepseek_v3": Family(attention=_attention, mlp=mlp_or_experts, with_rope=with_unit_yarn)
+    "deepseek_v3": Family(attention=_attention, mlp=mlp_or_experts, with_rope=with_latent_rope)
 }

@@ -14,8 +14,8 @@ from jaxdsa._src.models.fields import (
     entry_of,
     mtp_number,
     sizes_of,
-    with_unit_yarn,
 )
+from jaxdsa._src.models.rope_fields import with_latent_rope
 
 
 def _attention(fields: Fields, layer: int, *, pairs_neighbours: bool) -> Config:
@@ -48,7 +48,7 @@ FAMILIES = {
     name: Family(
         attention=functools.partial(_attention, pairs_neighbours=pairs_neighbours),
         mlp=deepseek_v3.mlp_or_experts,
-        with_rope=with_unit_yarn,
+        with_rope=with_latent_rope,
     )
     for name, pairs_neighbours in (("deepseek_v32", False), ("glm_moe_dsa", True))
 }

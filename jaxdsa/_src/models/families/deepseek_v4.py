@@ -20,12 +20,11 @@ from jaxdsa._src.models.fields import (
     entry_of,
     mlp_of,
     mtp_number,
-    rope_of,
     sizes_of,
-    with_rope,
-    yarn_of,
 )
+from jaxdsa._src.models.rope_fields import CONTEXT, rope_key, rope_of, stretched, with_rope, yarn_of
 from jaxdsa._src.models.tensors import Stored, one_for_each, replacing
+from jaxdsa._src.sequence.rope import Yarn
 
 _IN_TRANSFORMERS = {
     "indexer.compressor.": "compressor.indexer.",
@@ -75,7 +74,7 @@ def _attention(fields: Fields, layer: int) -> Config:
     ratio = older.get(kind) or (fields.get("compress_rates") or {}).get(kind)
     if share := fields.get("partial_rotary_factor"):
         fields = fields | {"qk_rope_head_dim": int(fields["head_dim"] * share)}
-    main, compress = rope.get("main", {}), rope.get("compress", rope | {"rope_theta": None})
+    main, compress = rope.get("main") or {}, rope.get("compress") or rope | {"rope_theta": None}
     check_choice("The window layers' rope_type", main.get("rope_type", "default"), ["default"])
     return CompressedSparseAttentionConfig(
         **sizes_of(CompressedSparseAttentionConfig, fields),
@@ -117,15 +116,20 @@ def streams(fields: Fields) -> StreamsConfig:
     return StreamsConfig(**{name: fields[name] for name in names})
 
 
-def _with_rope(fields: Fields, changes: Fields) -> Fields:
+def _with_rope(fields: Fields, theta: float | None, yarn: Yarn | None) -> Fields:
     """Only the layers with compressed rows reach far, so only their rotation changes."""
-    rope, changes = rope_of(fields), {"attention_factor": 1.0} | changes
-    fields = fields | {
-        "compress_rope_theta": changes.get("rope_theta") or fields["compress_rope_theta"]
-    }
-    if "compress" in rope:
-        return fields | {"rope_parameters": rope | {"compress": rope["compress"] | changes}}
-    return with_rope(fields, {name: x for name, x in changes.items() if name != "rope_theta"})
+    rope = rope_of(fields)
+    if theta is not None:
+        fields = fields | {"compress_rope_theta": theta}
+    if "compress" not in rope:
+        return with_rope(fields, None, yarn)
+    compress = rope["compress"]
+    if theta is not None:
+        compress = compress | {"rope_theta": theta}
+    if yarn is not None:
+        compress = stretched(compress, yarn) | {"attention_factor": 1.0}
+        fields = fields | {CONTEXT: round(yarn.factor * yarn.original_length)}
+    return fields | {rope_key(fields): rope | {"compress": compress}}
 
 
 def _tensors(config: Config, parameters: Iterable[str]) -> list[Stored]:

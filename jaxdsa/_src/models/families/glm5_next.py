@@ -63,6 +63,7 @@ FAMILIES = dict.fromkeys(
         streams=lambda fields: dataclasses.replace(deepseek_v4.streams(fields), ends_in_mean=True),
         attention_tensors=_tensors,
         own_name=lambda name: name.replace("attn_hc.", "hc_attn_").replace("ffn_hc.", "hc_ffn_"),
+        module_name=kimi_linear.module_name,
         mtp_depth=lambda _: 0,
     ),
 )

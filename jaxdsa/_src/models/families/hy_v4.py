@@ -11,7 +11,8 @@ from jaxdsa._src.layers.indexer.config import LatentIndexerConfig
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.models.families import deepseek_v3, deepseek_v32
 from jaxdsa._src.models.family import Family
-from jaxdsa._src.models.fields import Fields, with_unit_yarn
+from jaxdsa._src.models.fields import Fields
+from jaxdsa._src.models.rope_fields import with_latent_rope
 from jaxdsa._src.models.tensors import Stored, renamed
 from jaxdsa._src.sequence.rope import Rotary
 
@@ -73,6 +74,6 @@ FAMILIES = {
         more_names=_more_names,
         joins=lambda name: ".experts." in name,
         mtp_depth=lambda _: 0,
-        with_rope=with_unit_yarn,
+        with_rope=with_latent_rope,
     )
 }

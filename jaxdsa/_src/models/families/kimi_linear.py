@@ -61,6 +61,12 @@ def _own_name(name: str) -> str:
     return ".".join(_PROJECTIONS.get(x, x) if "experts" in parts else x for x in parts)
 
 
+def module_name(name: str) -> str:
+    return name.replace(".self_attn.f_", ".self_attn.forget_gate.f_")
+
+
 FAMILIES = {
-    "kimi_linear": Family(attention=_attention, mlp=_mlp_or_experts, own_name=_own_name),
+    "kimi_linear": Family(
+        attention=_attention, mlp=_mlp_or_experts, own_name=_own_name, module_name=module_name
+    ),
 }

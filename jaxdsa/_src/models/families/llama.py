@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.base.checks import check_choice, check_integer
 from jaxdsa._src.layers.attention.dense_config import (
     GroupedQueryAttentionConfig,
 )
@@ -12,17 +12,16 @@ from jaxdsa._src.models.fields import (
     Fields,
     check_softmax_switches,
     mlp_of,
-    rope_of,
-    rope_type,
-    yarn_of,
 )
+from jaxdsa._src.models.rope_fields import rope_of, rope_type, yarn_of
 from jaxdsa._src.sequence.rope import Llama3Scaling
 
 
 def attention(fields: Fields, layer: int, **own: Any) -> GroupedQueryAttentionConfig:
     """`own` is what another family's code fixes, and its values for fields that a file omits."""
     check_softmax_switches(fields)
-    rope, heads = rope_of(fields), fields["num_attention_heads"]
+    rope = rope_of(fields)
+    heads = check_integer("num_attention_heads", fields["num_attention_heads"])
     rotated = rope.get("partial_rotary_factor") or fields.get("partial_rotary_factor")
     if "partial_rotary_factor" not in own and rotated not in (None, 1):
         raise ValueError(f"partial_rotary_factor = {rotated} is not supported in this family.")

@@ -27,6 +27,8 @@ def _is(fields: Fields, layer: int, name: str, choices: tuple[str, str], flags: 
     """Whether a layer is of the second kind, by the list of types or else by published flags."""
     if fields.get(name):
         return entry_of(name, fields[name], layer, choices) == choices[1]
+    if not isinstance(flags, list):
+        raise ValueError(f"The flags that stand for {name} must be a list, got {flags!r}.")
     return bool(entry_of(f"The list that stands for {name}", flags, layer))
 
 

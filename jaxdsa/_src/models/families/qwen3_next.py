@@ -69,6 +69,10 @@ def tensors(config: Config, parameters: Iterable[str], *, interleaved: bool) -> 
     ]
 
 
+def _own_name(name: str) -> str:
+    return name.replace("shared_experts", "shared_expert")
+
+
 _AROUND_MTP = {
     "enorm.weight": "mtp.pre_fc_norm_embedding.weight",
     "hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
@@ -81,7 +85,8 @@ _QWEN3_5 = Family(
     norm="zero_centered",
     mtp_depth=lambda fields: fields.get("mtp_num_hidden_layers") or 0,
     mtp_name=lambda depth, name: _AROUND_MTP.get(name, f"mtp.layers.{depth}.{name}"),
-    own_name=lambda name: name.replace("shared_experts", "shared_expert"),
+    own_name=_own_name,
+    module_name=_own_name,
     attention_tensors=functools.partial(tensors, interleaved=False),
 )
 FAMILIES = {

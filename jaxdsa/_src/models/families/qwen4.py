@@ -58,6 +58,7 @@ FAMILIES = {
         ),
         attention_tensors=_tensors,
         own_name=replacing(_CONNECTIONS),
+        module_name=replacing(_CONNECTIONS),
         mtp_depth=lambda _: 0,
     )
 }

@@ -8,8 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.model_saving import TOKENIZER_FILES
+from jaxdsa._src.checkpoints.files import TOKENIZER_FILES, Checkpoint
 from jaxdsa._src.training.data.byte_rows import ByteRows, python_documentation, reader_of
 from jaxdsa._src.training.data.examples import Example, Text, examples_in
 from jaxdsa._src.training.data.files import DataFile, Place, find_files

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdsa._src.checkpoints.files import Checkpoint
-from jaxdsa._src.checkpoints.model_saving import VOCABULARY_FILES
+from jaxdsa._src.checkpoints.files import VOCABULARY_FILES, Checkpoint
 from jaxdsa._src.training.batches import FIRST, READ, TRAINED, coded
 from jaxdsa._src.training.data.chats import ChatTemplate, Spans
 from jaxdsa._src.training.data.examples import Completion, Example, Text, as_utf8

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdsa._src.checkpoints import fp8
-from jaxdsa._src.checkpoints.files import Checkpoint, Entry
+from jaxdsa._src.checkpoints.files import Checkpoint
+from jaxdsa._src.checkpoints.tensors import fp8
+from jaxdsa._src.checkpoints.tensors.entries import Entry
 
 _FP4_BLOCK = 1, 32
 
@@ -30,13 +31,12 @@ class Weight(NamedTuple):
         """Under one of `names`. If it is missing, the error gives the first `usual` of them."""
         if (found := checkpoint.entry(*names)) is None:
             wanted = " or ".join(names[:usual])
-            raise ValueError(f"No *.safetensors file in {checkpoint.name} holds {wanted}.")
+            raise ValueError(f"No *.safetensors file in {checkpoint.base.name} holds {wanted}.")
         weight = cls(*found)._with_scales(checkpoint, block)
-        # Kimi Linear stores A_log as [1, 1, H, 1].
-        if shape is not None and weight.shape not in (
-            shape,
-            (1, 1, *shape, 1) if len(shape) == 1 else shape,
-        ):
+        if shape is None:
+            return weight
+        is_padded_vector = len(shape) == 1 and weight.shape == (1, 1, *shape, 1)  # Kimi's A_log.
+        if weight.shape != shape and not is_padded_vector:
             raise ValueError(
                 f"{weight.name} has shape {weight.shape}; config.json implies {shape}."
             )
@@ -51,6 +51,16 @@ class Weight(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         shape = self.values.shape
         return (*shape[:-1], 2 * shape[-1]) if self.is_fp4 else shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type that `read` gives."""
+        return self.values.dtype if self.scales is None else np.dtype(np.float32)
+
+    @property
+    def plain_dtype(self) -> np.dtype:
+        """The type in which it is saved without quantisation."""
+        return self.values.dtype if self.scales is None else np.dtype(jnp.bfloat16)
 
     def read(self) -> np.ndarray:
         values = self.values.read()
@@ -86,7 +96,19 @@ def scale_names(name: str) -> tuple[str, str]:
     return f"{name}_scale_inv", name.removesuffix("weight") + "scale"
 
 
+def holds_no_weight(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a tensor only serves a quantised weight, or is derived from the config.
+
+    The scales of activations and of the cache matter only to products in FP8.
+    """
+    owner, _, last = name.rpartition(".")
+    if last in ("weight_scale_inv", "scale", "input_scale", "activation_scale"):
+        weight = checkpoint.entry(f"{owner}.weight")
+        return weight is not None and weight[1].dtype.itemsize == 1
+    return last in ("k_scale", "v_scale") or name.endswith("rotary_emb.inv_freq")
+
+
 def refuse_unknown(checkpoint: Checkpoint, names: Iterable[str], owner: str) -> None:
     for name in sorted(names):
-        if name.endswith((".weight", ".bias")):
-            raise ValueError(f"{checkpoint.name} holds {name}, which the {owner} lacks.")
+        if not holds_no_weight(checkpoint, name):
+            raise ValueError(f"{checkpoint.base.name} holds {name}, which the {owner} lacks.")

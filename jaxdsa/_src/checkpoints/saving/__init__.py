@@ -1,0 +1,1 @@
+"""The parts that saving a model and saving an adapter share."""

@@ -1,0 +1,48 @@
+"""What there is to save of a model, beside what its source holds."""
+
+import numpy as np
+from flax import nnx
+
+from jaxdsa._src.checkpoints.inventory import Tensor, tensors_of
+from jaxdsa._src.checkpoints.source import Source
+from jaxdsa._src.checkpoints.stored_model import StoredModel
+from jaxdsa._src.checkpoints.stored_tensor import StoredTensor
+from jaxdsa._src.models.arrays import arrays_of
+from jaxdsa._src.models.model import LanguageModel, check_is_model
+
+
+class Contents:
+    """Pairs each of a model's tensors with its source's.
+
+    Attributes:
+      shapes: Of the parameters, under the names that they have without adapters.
+      stored: The source's weights, or None if the model began with fresh ones.
+      tensors: All that the model's parameters are written to.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        check_is_model(model)
+        if model.source is None:
+            raise ValueError("This model began without a source, so it has no config to save.")
+        self.model = model
+        self.source: Source = model.source
+        plain = nnx.eval_shape(lambda: LanguageModel(model.config, model.options, rngs=nnx.Rngs(0)))
+        self.shapes = arrays_of(plain)
+        self.stored = StoredModel(self.source, plain) if self.source.has_weights else None
+
+        found = self.stored.tensors if self.stored else []
+        self._found = {stored.tensor.stored.names[0]: stored for stored in found}
+        self.tensors = [stored.tensor for stored in found]
+        for tensor in tensors_of(self.source.family, plain):
+            if not self.source.holds(tensor.parameter):
+                self.tensors.append(tensor)
+        self._own_arrays = {
+            name.replace(".base_module.", "."): array for name, array in arrays_of(model).items()
+        }
+
+    def stored_as(self, tensor: Tensor) -> StoredTensor | None:
+        return self._found.get(tensor.stored.names[0])
+
+    def held_in(self, tensor: Tensor) -> np.dtype:
+        """The type of the model's own parameter, beneath any adapter."""
+        return self._own_arrays.get(tensor.parameter, self.shapes[tensor.parameter]).dtype

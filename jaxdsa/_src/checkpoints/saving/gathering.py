@@ -1,0 +1,159 @@
+"""Saving a model that is sharded over several processes: all gather, and the first writes."""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, Protocol, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+
+from jaxdsa._src.checkpoints import writing
+from jaxdsa._src.checkpoints.inventory import Tensor
+from jaxdsa._src.checkpoints.tensors.placing import Place, copy_in_tiles
+from jaxdsa._src.layers.common.projection import Projection, merged_kernel
+from jaxdsa._src.models.arrays import part_at
+from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.tensors import is_transposed
+
+Tree = TypeVar("Tree")
+Gathered = TypeVar("Gathered", contravariant=True)
+
+
+class Writer(Protocol, Generic[Gathered]):
+    def add(self, tensor: Tensor, gathered: Gathered) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+def write_folder(
+    folder: pathlib.Path,
+    tensors: Iterable[Tensor],
+    gather: Callable[[Tensor], Gathered],
+    new_writer: Callable[[pathlib.Path], Writer[Gathered]],
+) -> None:
+    """The folder appears whole or not at all, and a failure to write is raised in every process."""
+    if jax.process_count() > 1:  # No process may check the folder after the first has written.
+        multihost_utils.sync_global_devices("jaxdsa: checked the folder")
+    first = _FirstProcess()
+    writer: Writer[Gathered]
+    with contextlib.ExitStack() as staging:
+        if first.writes:
+            with first.deferring_errors():
+                writer = new_writer(staging.enter_context(writing.new_folder(folder)))
+        for tensor in tensors:
+            # Every process gathers from this one line: a program's identity includes its call
+            # stack, and the collectives of different programs never meet.
+            gathered = gather(tensor)
+            if first.writes:
+                with first.deferring_errors():
+                    writer.add(tensor, gathered)
+        if first.writes:
+            with first.deferring_errors():
+                writer.finish()
+                staging.close()
+        first.raise_any_error()
+
+
+class _FirstProcess:
+    """After an error it goes on gathering, since the other processes would wait for it forever."""
+
+    def __init__(self) -> None:
+        self._error: Exception | None = None
+
+    @property
+    def writes(self) -> bool:
+        return jax.process_index() == 0 and self._error is None
+
+    @contextlib.contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if jax.process_count() == 1:
+                raise
+            self._error = error
+
+    def raise_any_error(self) -> None:
+        if jax.process_count() == 1:
+            return
+        has_failed = multihost_utils.broadcast_one_to_all(self._error is not None)
+        if self._error is not None:
+            raise self._error
+        if has_failed:
+            raise OSError("The first process could not save. Its error names the cause.")
+
+
+def gather_merged(model: LanguageModel, tensor: Tensor) -> np.ndarray:
+    """The tensor as files store it, with any adapters merged. The model's must share no factor."""
+    parts = {}
+    for name in tensor.stored.parameters:
+        owner, _, last = name.rpartition(".")
+        module = part_at(model, owner)
+        is_projection = is_transposed(name) and not owner.endswith("conv1d")
+        if is_projection and type(module) is not Projection:
+            merged = _merged_entry(module, tensor.place, owner.rpartition(".")[2])
+            parts[name] = _on_host(merged).T
+        else:
+            parts[name] = gather_parameter(name, getattr(module, last).get_value(), tensor.place)
+    return tensor.stored.join(parts)
+
+
+def gather_parameter(name: str, stacked: jax.Array | np.ndarray, place: Place) -> np.ndarray:
+    """One layer's or one expert's entry. A kernel comes back as a view of its stored layout."""
+    if _is_on_the_host(stacked):
+        entry = np.asarray(stacked)[place]
+    elif is_transposed(name) and stacked.ndim - len(place) == 2:
+        entry = _on_host(_transposed_entry(stacked, place)).T
+    else:
+        entry = _on_host(_entry(stacked, place))
+    return _laid_out_as_stored(entry) if is_transposed(name) else entry
+
+
+def _is_on_the_host(array: jax.Array | np.ndarray) -> bool:
+    """NumPy then reads it in place, and nothing needs to be compiled."""
+    if not isinstance(array, jax.Array):
+        return True
+    return array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
+
+
+def _on_host(array: jax.Array) -> np.ndarray:
+    return np.asarray(array.addressable_data(0))
+
+
+def _laid_out_as_stored(kernel: np.ndarray) -> np.ndarray:
+    if kernel.T.flags.c_contiguous:
+        return kernel
+    stored = np.empty(kernel.T.shape, kernel.dtype)
+    copy_in_tiles(stored, kernel.T)
+    return stored.T
+
+
+def _whole_entries(stacked: Tree, place: Place) -> Tree:
+    def whole(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        if sharding.mesh.empty:
+            return x[place]
+        replicated = sharding.update(spec=jax.P())
+        if sharding.mesh.explicit_axes:
+            return jax.sharding.auto_axes(lambda x: x[place], out_sharding=replicated)(x)
+        return jax.lax.with_sharding_constraint(x[place], replicated)
+
+    return jax.tree.map(whole, stacked)
+
+
+_entry = jax.jit(_whole_entries)
+
+
+@jax.jit
+def _transposed_entry(stacked: jax.Array, place: Place) -> jax.Array:
+    return _whole_entries(stacked, place).T
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _merged_entry(module: nnx.Module, place: Place, name: str) -> jax.Array:
+    """Transposed, as files store it."""
+    return merged_kernel(name, _whole_entries(module, place)).T

@@ -1,0 +1,166 @@
+"""The weights of a whole model in its checkpoint."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxdsa._src.checkpoints.adapter_reading import StoredAdapter
+from jaxdsa._src.checkpoints.folders import CONFIG
+from jaxdsa._src.checkpoints.inventory import (
+    Joined,
+    Tensor,
+    all_names,
+    table_names,
+    tensors_of,
+    without_prefix,
+)
+from jaxdsa._src.checkpoints.source import Source
+from jaxdsa._src.checkpoints.stored_tensor import StoredTensor
+from jaxdsa._src.checkpoints.tensors import fp8
+from jaxdsa._src.checkpoints.tensors.placing import Place, place_parameter
+from jaxdsa._src.checkpoints.tensors.precision import at_least_float32, kept_in_float32
+from jaxdsa._src.checkpoints.tensors.weights import Weight, refuse_unknown
+from jaxdsa._src.models.arrays import arrays_of
+from jaxdsa._src.models.choices import RouteTables
+from jaxdsa._src.models.families import family_and_fields
+from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.tensors import Stored
+
+_EMBEDDING, _HEAD = "embed_tokens.embedding", "lm_head.kernel"
+
+
+class StoredModel:
+    """Finds and checks every weight of a model without adapters, before it reads any.
+
+    Attributes:
+      tensors: Those that hold the model's parameters.
+      dtypes: The type in which `array` gives each parameter. It is the model's, or float32 where
+        the checkpoint keeps a tensor so on purpose.
+      kept_in_float32: The names of those parameters.
+      used: The names of all tensors of the checkpoint that the model accounts for.
+      adapter: The source's, which is merged into the tensors as they are read.
+    """
+
+    def __init__(self, source: Source, model: LanguageModel) -> None:
+        self._checkpoint, self._family = source.checkpoint, source.family
+        self._model, self._ours = model, arrays_of(model)
+        self.block = fp8.block_size(json.loads(source.config_json))
+        self.adapter = StoredAdapter.of(source.checkpoint)
+
+        own = [x for x in tensors_of(self._family, model) if source.holds(x.parameter)]
+        found = [(tensor, self._find(tensor)) for tensor in [*own, *self._copies_for_mtp_depths()]]
+        self.kept_in_float32 = kept_in_float32((x.stored.parameters, w) for x, w in found)
+        self.dtypes = {
+            name: at_least_float32(like.dtype) if name in self.kept_in_float32 else like.dtype
+            for name, like in self._ours.items()
+        }
+        self.tensors = [self._with_change(tensor, weight) for tensor, weight in found]
+        self._holders = {
+            (name, stored.tensor.place): stored
+            for stored in self.tensors[: len(own)]
+            for name in stored.tensor.stored.parameters
+        }
+
+        self.used = {stored.weight.name for stored in self.tensors}
+        self.used |= {table.name for table in self.tables()} | self._repeated_head()
+        others = self._checkpoint.shards.keys() - self.used
+        refuse_unknown(self._checkpoint, filter(self._would_change_the_result, others), "model")
+        if self.adapter is not None:
+            for name in self.adapter.unused():
+                if not self._is_of_another_part(name):
+                    raise self.adapter.refuse(name)
+
+    def tables(self) -> list[Weight]:
+        """Those from tokens to experts."""
+        if (tables := self._model.route_tables) is None:
+            return []
+        return [
+            Weight.find(self._checkpoint, names, tables.shape[1:], None)
+            for names in table_names(self._family, self._model)
+        ]
+
+    def route_tables(self) -> RouteTables | None:
+        tables = [table.read() for table in self.tables()]
+        return RouteTables.of(np.stack(tables)) if tables else None
+
+    def array(self, name: str, sharding: jax.sharding.Sharding | None) -> jax.Array:
+        """Reads one parameter. A process reads only the parts that its own devices hold."""
+
+        def read(place: Place) -> np.ndarray:
+            stored = self._holders[name, place]
+            shapes = stored.tensor.shapes(self._ours)
+            return stored.tensor.stored.part(name, stored.loaded(), shapes)
+
+        depth = next(n for n in range(3) if (name, (0,) * n) in self._holders)
+        like = jax.ShapeDtypeStruct(self._ours[name].shape, self.dtypes[name])
+        return place_parameter(like, sharding, depth, read)
+
+    def _shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tensor.stored.shape(tensor.shapes(self._ours))
+
+    def _find(self, tensor: Tensor) -> Weight:
+        checkpoint, shape = self._checkpoint, self._shape(tensor)
+        if tensor.parameter == _HEAD and self._adapter_unties_the_head():
+            names = all_names(self._family, "embed_tokens.weight")
+            return Weight.find(checkpoint, names, shape, self.block)
+        joined = Joined.of(tensor, self._ours)
+        if joined is None or not any(name in checkpoint.shards for name in joined.names):
+            return Weight.find(checkpoint, tensor.stored.names, shape, self.block)
+        weight = Weight.find(checkpoint, joined.names, joined.shape, None)
+        matrix = weight.values._replace(shape=(math.prod(joined.shape[:-1]), shape[1]))
+        return weight._replace(values=matrix.rows(joined.first_row, shape[0]))
+
+    def _adapter_unties_the_head(self) -> bool:
+        fields = family_and_fields(self._checkpoint.read_json(CONFIG))[1]
+        return bool(fields.get("tie_word_embeddings"))
+
+    def _with_change(self, tensor: Tensor, weight: Weight) -> StoredTensor:
+        if self.adapter is None:
+            return StoredTensor(tensor, weight)
+        change = self.adapter.change_of(self._family, tensor, self._shape(tensor))
+        held_in, computed_in = self.dtypes[tensor.parameter], np.dtype(self._model.options.dtype)
+        return StoredTensor(tensor, weight, change).for_types(held_in, computed_in)
+
+    def _copies_for_mtp_depths(self) -> Iterator[Tensor]:
+        """Some files repeat the embedding and the head there. They are saved as the model's own."""
+        config = self._model.config
+        embedding = _EMBEDDING, "embed_tokens.weight"
+        head = embedding if self._model.lm_head is None else (_HEAD, "lm_head.weight")
+        originals = {"embed_tokens": embedding, "shared_head.head": head}
+        for layer in range(len(config.blocks), len(config.all_blocks)):
+            for name, (parameter, module_name) in originals.items():
+                names = all_names(self._family, f"layers.{layer}.{name}.weight")
+                if self._checkpoint.entry(*names):
+                    yield Tensor(Stored(names, [parameter]), (), module_name)
+
+    def _repeated_head(self) -> set[str]:
+        """The name of a head that is stored although it is tied to the embedding."""
+        found = self._checkpoint.entry(*all_names(self._family, "lm_head.weight"))
+        if found is None or found[0] in self.used:
+            return set()
+        name, head = found
+        if not np.array_equal(head.read(), self._holders[_EMBEDDING, ()].weight.read()):
+            raise ValueError(f"tie_word_embeddings is true, but {name} differs from the embedding.")
+        return {name}
+
+    def _would_change_the_result(self, name: str) -> bool:
+        """Whether a tensor lies in a part that the model runs. An idle indexer is no such part."""
+        name, blocks = without_prefix(name), self._model.config.all_blocks
+        if (found := re.match(r"layers\.(\d+)\.", name)) is None:
+            return name.startswith(("embed_tokens.", "lm_head.", "norm."))
+        if int(found[1]) >= len(blocks):
+            return False
+        return ".indexer." not in name or blocks[int(found[1])].selects
+
+    def _is_of_another_part(self, name: str) -> bool:
+        """Whether an adapter's tensor is for a vision tower, or for an MTP block not built."""
+        if found := re.match(r"layers\.(\d+)\.", name):
+            layer, config = int(found[1]), self._model.config
+            fields = family_and_fields(self._checkpoint.read_json(CONFIG))[1]
+            stored_layers = len(config.blocks) + self._family.mtp_depth(fields)
+            return len(config.all_blocks) <= layer < stored_layers
+        return name.startswith(("mtp.", "visual.", "vision_", "multi_modal_projector."))

@@ -1,0 +1,1 @@
+"""Single tensors: their bytes in a file, their quantised formats, and rounding."""
