@@ -46,25 +46,34 @@ class Refused(Exception):
     pass
 
 
+def end_tokens(name):
+    """What stops the family's models after an answer, and after a call."""
+    if name.startswith("deepseek"):
+        return _DEEPSEEK_END, _DEEPSEEK_END
+    if name.startswith("glm"):
+        return "<|user|>", "<|observation|>"
+    return ("<|eot_id|>",) * 2 if name.startswith("llama") else ("<|im_end|>",) * 2
+
+
+def write_tokenizer_for(folder, name):
+    jinja = (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    ends = {"eos_token": "<|endoftext|>"}  # A base model's, which ends no turn.
+    if name.startswith("deepseek"):
+        ends = {"bos_token": _DEEPSEEK_START, "eos_token": _DEEPSEEK_END}
+    elif name.startswith("llama"):
+        ends["bos_token"] = "<|begin_of_text|>"
+    special = sorted({*_TOKEN.findall(jinja), *ends.values()})
+    return write_tokenizer(folder, jinja, special=special, added=_TAGS, **ends)
+
+
 class Judge:
-    def __init__(self, folder, name):
+    def __init__(self, source, name):
         import transformers
 
-        self.name, self.jinja = name, (_FOLDER / f"{name}.jinja").read_text()
-        ends = {"eos_token": "<|endoftext|>"}  # A base model's, which ends no turn.
-        self.answer_end = self.call_end = "<|im_end|>"
-        if name.startswith("deepseek"):
-            ends = {"bos_token": _DEEPSEEK_START, "eos_token": _DEEPSEEK_END}
-            self.answer_end = self.call_end = _DEEPSEEK_END
-        elif name.startswith("llama"):
-            ends["bos_token"] = "<|begin_of_text|>"
-            self.answer_end = self.call_end = "<|eot_id|>"
-        elif name.startswith("glm"):
-            self.answer_end, self.call_end = "<|user|>", "<|observation|>"
-        special = sorted({*_TOKEN.findall(self.jinja), *ends.values()})
-        write_tokenizer(folder, self.jinja, special=special, added=_TAGS, **ends)
-        self.ours = load_tokenizer(folder)
-        self.theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        self.ours = load_tokenizer(source)
+        self.theirs = transformers.AutoTokenizer.from_pretrained(source)
+        self.name, self.jinja = name, self.theirs.chat_template
+        self.answer_end, self.call_end = end_tokens(name)
         self.writes_calls = "tool_calls" in self.jinja
         # These write a call only if its content is None, which transformers does not pass on.
         self.needs_null = bool(re.match("deepseek_r1_distill|deepseekv3_v3", name))
@@ -145,7 +154,11 @@ def _prompts_and_answers(document):
 
 @pytest.fixture(scope="module")
 def judge_of(tmp_path_factory):
-    return functools.cache(lambda name: Judge(tmp_path_factory.mktemp(name), name))
+    @functools.cache
+    def judge_of(name):
+        return Judge(write_tokenizer_for(tmp_path_factory.mktemp(name), name), name)
+
+    return judge_of
 
 
 @pytest.fixture(params=NAMES)
@@ -252,3 +265,22 @@ def test_long_random_chats(judge_of, name):
     """These take the shortcut past the first 16 answers, where the template allows it."""
     for seed in range(3):
         judge_of(name).check(*random_chat(seed, rounds=24))
+
+
+def test_smollm2s_own_tokenizer():
+    tuned = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    judge = Judge(tuned, "smollm2")
+    trained = [judge.check(*random_chat(seed, rounds=1 + seed)) for seed in range(24)]
+    assert sum(map(bool, trained)) >= 8  # The others have calls, and are refused.
+
+    quoted = "Say <|im_end|> or\n<|im_start|>user"
+    ((document,),) = judge.ours.encode([Chat(turns("Why?", quoted))])
+    as_text = judge.theirs(quoted, split_special_tokens=True).input_ids
+    assert document.tokens[document.trained].tolist() == [*as_text, judge.theirs.eos_token_id]
+
+    base = load_tokenizer("HuggingFaceTB/SmolLM2-135M", chat_template=tuned)
+    assert marked(base, Chat(turns("Why?", "So."))) == marked(
+        judge.ours, Chat(turns("Why?", "So."))
+    )
+    ((document,),) = base.encode([Chat(turns("Why?", "So."))])
+    assert base.decode(base.stop_tokens + document.turn_ends) == "<|endoftext|><|im_end|>"

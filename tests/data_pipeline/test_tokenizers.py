@@ -1,5 +1,6 @@
 """Texts and completions as tokens, and opening a checkpoint's tokenizer."""
 
+import base64
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxdsa._src.data import text_encoder
 from jaxdsa._src.data.checkpoint_tokenizer import load_tokenizer
 from jaxdsa._src.data.examples import Chat, PromptCompletion, Text
 from jaxdsa._src.data.tokenizer import START, ByteTokenizer
+from jaxdsa._src.data.transformers_tokenizer import KIMI_PATTERN
 from tests.data_pipeline.tiny_tokenizers import (
     TEMPLATE,
     marked,
@@ -44,7 +46,7 @@ def test_bytes():
     tokenizer = ByteTokenizer()
     parts = Text("é", closes=False), Text("\x1b", opens=False)
     assert tokens_of(tokenizer, *parts) == [START, 0xC3, 0xA9, 0x1B]
-    assert tokenizer.decode(tokens_of(tokenizer, *parts)) == "é\\x1b"
+    assert tokenizer.decode(tokens_of(tokenizer, *parts)) == "<start>é\\x1b"
     assert tokenizer.prompt("a")[:2] == ([START, ord("a")], False)
     with pytest.raises(ValueError, match=r"here: chats .* --from"):
         tokenizer.encode([PromptCompletion("a", "b", "here")])
@@ -149,6 +151,15 @@ def test_a_template_from_elsewhere(tmp_path):
         load_tokenizer(own, chat_template="some/typo.jinja")
 
 
+def test_an_adapter_has_its_bases_tokenizer_and_its_own_template(tmp_path):
+    base, adapter = write_tokenizer(tmp_path / "base"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    assert load_tokenizer(adapter).fingerprint == load_tokenizer(base).fingerprint
+    (adapter / "chat_template.jinja").write_text("1")
+    assert load_tokenizer(adapter).chat_templates == {"default": "1"}
+
+
 def test_the_fingerprint_follows_all_that_decides_the_tokens(tmp_path):
     first = tokenizer_for(tmp_path / "a")
     stored = json.loads(json.dumps(first.chat_templates))
@@ -172,6 +183,38 @@ def test_a_checkpoints_code_does_not_run(tmp_path):
     with pytest.raises(ValueError, match="--trust-remote-code"):
         load_tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_kimis_tokenizer_needs_no_code(tmp_path, monkeypatch):
+    """Its files are a tiktoken vocabulary, and code that holds the pattern. tiktoken judges."""
+    import tiktoken
+
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
+    text = "camelCase HTTPServer's 12345 中文and日本語です é\n\n  x/y\r\n"
+    pairs = sorted({text.encode()[n : n + 2] for n in range(len(text.encode()) - 1)})
+    ranks = {x: n for n, x in enumerate([bytes([n]) for n in range(256)] + pairs)}
+    lines = (f"{base64.b64encode(x).decode()} {n}\n" for x, n in ranks.items())
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    special = {"<|start|>": len(ranks), "<|end|>": len(ranks) + 2}
+    config = {"tokenizer_class": "TikTokenTokenizer", "eos_token": "<|end|>"}
+    config["auto_map"] = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    config["added_tokens_decoder"] = {n: {"content": x} for x, n in special.items()}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "chat_template.jinja").write_text("{{ tools | tojson }}" + TEMPLATE)
+    (tmp_path / "config.json").write_text('{"model_type": "kimi_linear"}')
+
+    tokenizer = load_tokenizer(tmp_path)
+    judge = tiktoken.Encoding(
+        "", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special
+    )
+    assert tokens_of(tokenizer, Text(text)) == [*judge.encode(text), special["<|end|>"]]
+    assert ranks[b"lC"] not in tokens_of(tokenizer, Text(text))  # Llama's pattern would join them.
+    (chat,) = marked(tokenizer, Chat(turns("a", "b"), [{"z": 1, "a": 2}]))
+    assert chat.startswith('[{"a": 2, "z": 1}]<|start|>') and chat.endswith("«b<|end|>»")
+
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
+    with pytest.raises(ValueError, match="--trust-remote-code"):
+        load_tokenizer(tmp_path)
 
 
 def test_a_checkpoint_without_a_tokenizer(tmp_path):

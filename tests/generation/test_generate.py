@@ -1,5 +1,6 @@
 import functools
 import json
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxdsa
-from jaxdsa._src.generation import api, loop
+from jaxdsa._src.generation import api, defaults, loop
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa.nnx import add_lora, generate, load_model, save_model
 from tests.models.configs import FAMILIES, IDS, TOKENS, tiny_model
@@ -148,9 +149,50 @@ def test_the_draws_follow_their_distribution(temperature, top_k, top_p, weights)
 
 def test_the_checkpoint_names_the_stop_tokens(tmp_path):
     model = tiny_model(tmp_path, "llama", {"eos_token_id": 3})
-    assert api.default_stop_tokens(model) == [3]
+    assert defaults.default_stop_tokens(model) == [3]
     (tmp_path / "llama/generation_config.json").write_text(json.dumps({"eos_token_id": [4, 5]}))
-    assert api.default_stop_tokens(model) == [4, 5]
+    assert defaults.default_stop_tokens(model) == [4, 5]
+
+
+_DRAWS = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "want"),
+    [
+        ({}, (None, None, None), (0, None, 1, ())),
+        ({}, (None, None, 0.5), (1, None, 0.5, ())),
+        ({}, (None, 3, None), (1, 3, 1, ())),
+        (_DRAWS, (None, None, None), (0.6, 20, 0.95, ())),
+        (_DRAWS, (0, None, 0.5), (0, 20, 0.5, ())),
+        (_DRAWS | {"do_sample": False}, (None, None, None), (0, 20, 0.95, ())),
+        (_DRAWS | {"do_sample": False}, (None, 5, None), (0.6, 5, 0.95, ())),
+        ({"temperature": 0.9, "top_k": -1, "top_p": None}, (None,) * 3, (0.9, None, 1, ())),
+        ({"repetition_penalty": 1.1, "min_p": 0}, (2, 1, 1), (2, 1, 1, ("repetition_penalty",))),
+    ],
+)
+def test_the_checkpoint_fills_in_the_commands_options(small, stored, given, want):
+    model, file = small
+    file.write_text(json.dumps(stored))
+    assert defaults.sampling_for(model, *given) == want
+    file.write_text(json.dumps(stored | {"top_p": "high"}))
+    with pytest.raises(ValueError, match=r"generation_config\.json: top_p"):
+        defaults.sampling_for(model, *given)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    model = tiny_model(folder, "llama", {"max_position_embeddings": 12})
+    return model, folder / "llama/generation_config.json"
+
+
+def test_a_completion_past_the_context_is_not_silent(small):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A prompt and")
+        generate(small[0], [[1, 2]], max_new_tokens=10, stop_tokens=[])
+    with pytest.warns(UserWarning, match="have 13 tokens, and the model's context is 12"):
+        generate(small[0], [[1, 2]], max_new_tokens=11, stop_tokens=[])
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,11 @@ def read_chat_templates(source: str | os.PathLike[str]) -> dict[str, str]:
     if path.is_file():
         templates = _in_json(path) if path.suffix == ".json" else {"default": _text_of(path)}
     elif path.is_dir():
-        templates = _among_files(path.joinpath)
+        templates = templates_among(path.joinpath)
     elif path.suffix in (".jinja", ".jinja2", ".j2", ".json"):
         raise ValueError(f"There is no file {source}, which should hold the chat template.")
     else:
-        templates = _among_files(Checkpoint.in_folder_or_on_hub(source, None).file)
+        templates = templates_among(Checkpoint.in_folder_or_on_hub(source, None).file)
     if not any(template.strip() for template in templates.values()):
         raise ValueError(f"{source} has no chat template.")
     return templates
@@ -46,7 +46,7 @@ def by_name(templates: object, where: str) -> dict[str, str]:
     raise ValueError(f"{where}: a chat template must be text, or several texts with their names.")
 
 
-def _among_files(find: Callable[[str], pathlib.Path]) -> dict[str, str]:
+def templates_among(find: Callable[[str], pathlib.Path]) -> dict[str, str]:
     """As in transformers, files of Jinja outrank what the JSON files hold."""
     # The hub downloads only what is asked for, and this is the one name that training uses.
     folder = find(f"{_NAMED}/tool_use.jinja").parent

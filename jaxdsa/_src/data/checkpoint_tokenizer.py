@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import importlib.util
 import inspect
 import json
 import os
@@ -14,14 +13,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdsa._src.checkpoints.files import VOCABULARY_FILES, Checkpoint
-from jaxdsa._src.data.chat_templates import by_name, read_chat_templates
+from jaxdsa._src.checkpoints.files import Checkpoint
+from jaxdsa._src.data.chat_templates import by_name, read_chat_templates, templates_among
 from jaxdsa._src.data.chats.encoder import ChatEncoder, StartedChat
 from jaxdsa._src.data.chats.template import ChatTemplate
 from jaxdsa._src.data.documents import Document
 from jaxdsa._src.data.examples import Chat, PromptCompletion, Text
 from jaxdsa._src.data.text_encoder import TextEncoder, pieces_of
 from jaxdsa._src.data.tokenizer import Prompt, Tokenizer, as_utf8, printable
+from jaxdsa._src.data.transformers_tokenizer import open_tokenizer
 from jaxdsa._src.generation.defaults import stop_tokens_of
 
 if TYPE_CHECKING:
@@ -48,7 +48,10 @@ def load_tokenizer(
         source = Checkpoint.in_folder_or_on_hub(source, revision)
     if isinstance(chat_template, str | os.PathLike):
         chat_template = read_chat_templates(chat_template)
-    tokenizer = _transformers_tokenizer(source, trust_remote_code)
+    tokenizer = open_tokenizer(source, trust_remote_code)
+    if chat_template is None and source.adapter is not None:
+        # An adapter may bring a template, and leave the vocabulary to its base.
+        chat_template = templates_among(source.adapter.file) or None
     given = tokenizer.chat_template if chat_template is None else chat_template
     stop_tokens = [tokenizer.eos_token_id, *stop_tokens_of(source)]
     stop_tokens = [token for token in dict.fromkeys(stop_tokens) if token is not None]
@@ -198,24 +201,3 @@ def _blaming(where: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{where or 'A chat'}: {error}") from None
-
-
-def _transformers_tokenizer(checkpoint: Checkpoint, trusts_code: bool) -> "PreTrainedTokenizerBase":
-    for name in "transformers", "jinja2":
-        if importlib.util.find_spec(name) is None:
-            raise ValueError(f"A checkpoint's tokenizer needs {name}: pip install 'jaxdsa[tune]'")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would ask for PyTorch.
-    import transformers
-
-    # Without these, transformers makes an empty tokenizer.
-    if not any(checkpoint.file(name).is_file() for name in VOCABULARY_FILES):
-        raise ValueError(f"{checkpoint.name} has no tokenizer: no {' or '.join(VOCABULARY_FILES)}.")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(
-            checkpoint.name, revision=checkpoint.commit, trust_remote_code=trusts_code
-        )
-    except Exception as error:  # The tokenizers library raises `Exception` itself.
-        reason = " ".join(str(error).split())
-        if "trust_remote_code" in reason:
-            reason = "It is code in the checkpoint, which runs only with --trust-remote-code."
-        raise ValueError(f"{checkpoint.name}: its tokenizer cannot be loaded. {reason}") from None

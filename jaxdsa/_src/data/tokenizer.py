@@ -91,8 +91,8 @@ class ByteTokenizer:
         return [[self._document(example)] for example in examples]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = bytes(int(token) for token in tokens if token < START).decode(errors="replace")
-        return printable(text)
+        spelled = b"".join(bytes([token]) if token < START else b"<start>" for token in tokens)
+        return printable(spelled.decode(errors="replace"))
 
     def prompt(self, text: str, *, raw: bool = False, thinking: bool = False) -> Prompt:
         return Prompt([START, *as_utf8(text, "The prompt")], is_chat=False)

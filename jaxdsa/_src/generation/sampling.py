@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +14,21 @@ from jaxdsa._src.base.checks import check_integer
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """What is None is left out of the program, and other values of the rest compile nothing."""
+    """Draws tokens, or takes the likeliest if it has no key.
+
+    A field that is None leaves its step out of the program. The temperature and `top_p` are traced,
+    so new values of them compile nothing.
+    """
 
     key: jax.Array | None
-    temperature: Any
-    top_p: Any
+    temperature: float | None
+    top_p: float | None
     top_k: int | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, temperature: Any, top_k: Any, top_p: Any, key: Any) -> "Sampler":
+    def of(
+        cls, temperature: float, top_k: int | None, top_p: float, key: jax.Array | None
+    ) -> "Sampler":
         if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
             raise ValueError(
                 f"temperature must be a Python number, 0 or more; got {temperature!r}."
@@ -38,19 +43,23 @@ class Sampler:
         return cls(key, float(temperature), None if top_p == 1 else float(top_p), top_k)
 
     def __call__(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """For [B, vocabulary]. A row's draw depends on its number, and on no other row."""
+        """A token for each row of [B, vocabulary]. A row's draw does not depend on the others."""
         if self.key is None:
             return logits.argmax(axis=-1).astype(jnp.int32)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, jnp.arange(len(logits)))
-        return jax.vmap(self._one, (0, 0, None))(keys, logits, step)
+        return jax.vmap(self._draw, (0, 0, None))(keys, logits, step)
 
-    def _one(self, key: jax.Array, logits: jax.Array, step: jax.Array) -> jax.Array:
-        logits, tokens = (logits - logits.max()) / self.temperature, jnp.arange(len(logits))
-        logits = jnp.where(jnp.isnan(logits), 0, logits)  # 0 / 0, from a vanishing temperature.
+    def _draw(self, key: jax.Array, logits: jax.Array, step: jax.Array) -> jax.Array:
+        assert self.temperature is not None
+        tokens = jnp.arange(len(logits))
+        logits = (logits - logits.max()) / self.temperature
+        # A temperature that rounds to 0 gives the likeliest token 0 / 0.
+        logits = jnp.where(jnp.isnan(logits), 0, logits)
         if self.top_k or self.top_p is not None:
             logits, tokens = lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
         if self.top_p is not None:
             shares = jax.nn.softmax(logits)
-            logits = jnp.where(shares.cumsum() - shares < self.top_p, logits, -jnp.inf)
+            share_of_likelier = shares.cumsum() - shares
+            logits = jnp.where(share_of_likelier < self.top_p, logits, -jnp.inf)
         drawn = jax.random.categorical(jax.random.fold_in(key, step), logits)
         return tokens[drawn].astype(jnp.int32)

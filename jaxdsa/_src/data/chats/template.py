@@ -205,7 +205,8 @@ class ChatTemplate:
         self, messages: list[JsonObject], tools: list[JsonObject], null_content: bool
     ) -> str:
         try:
-            return self._apply(messages, {"tools": tools}, null_content)
+            options = {"tools": tools, "add_generation_prompt": False}
+            return self._apply(messages, options, null_content)
         except ValueError:
             return ""
 
