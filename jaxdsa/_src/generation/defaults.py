@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.models.model import LanguageModel
+from jaxdsa._src.models.rope_fields import rope_of, rope_type
 
 _GENERATION_CONFIG = "generation_config.json"
 # The fields that change the draws and that we do not apply, each with its neutral value.
@@ -89,8 +90,8 @@ def context_of(model: LanguageModel) -> int | None:
     fields = model.source.fields
     lengths = [fields.get("max_position_embeddings") or fields.get("model_max_length")]
     # Qwen advises adding YaRN to the config, and leaving the length there as it is.
-    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    if "yarn" in (rope.get("rope_type"), rope.get("type")):
+    rope = rope_of(fields)
+    if rope_type(rope) == "yarn":
         original = rope.get("original_max_position_embeddings") or 0
         lengths.append(original * (rope.get("factor") or 1))
     return int(max(filter(None, lengths), default=0)) or None
