@@ -48,12 +48,28 @@ def test_a_folder_of_source_code_trains_whole(tmp_path):
     assert read(tmp_path) == [*names, '{"name": "a package"}']
 
 
+def test_a_fixture_among_much_source_code_is_not_the_data(tmp_path, prepare):
+    code = [f"package/the_module_{n}.py" for n in range(8)]
+    folder = fill(tmp_path / "project", *code, "a.jsonl")
+    (folder / "b.csv").write_text("x,y\n1,2\n")
+    (folder / "log").write_text('{"x": 1}\n{"x": 2}\n')
+    assert read(folder) == code
+    (folder / "log").unlink()
+    assert f"far more text): {folder / 'a.jsonl'}, {folder / 'b.csv'}" in report(
+        prepare(folder, Letters())
+    )
+    assert read(folder, format="json") == ["a.jsonl"]
+    (folder / "a.jsonl").rename(folder / "train.jsonl")
+    assert read(folder) == ["a.jsonl"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "fault"),
     [
         ("a.csv", "question,answer\nWhy?,Because.\n", 'it has "question", "answer"'),
         ("a.json", '[{"question": "Why?"}, {"question": "How?"}]', 'it has "question"'),
         ("a.jsonl", '{"q": 1}', 'it has "q"'),
+        ("part-0", '{"q": 1}\n{"q": 2}', "looks like JSON"),
     ],
 )
 def test_rows_with_unknown_fields_are_not_taken_for_source_code(tmp_path, name, content, fault):

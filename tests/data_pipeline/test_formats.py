@@ -35,6 +35,7 @@ def test_every_format_gives_the_same_examples(tmp_path, name):
     assert examples(save(tmp_path / name, ROWS)) == EXAMPLES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_reading_holds_a_row_and_not_the_file(tmp_path, name):
     count = 1200 if name.endswith(".bz2") else 4000  # It compresses slowly.
@@ -144,7 +145,8 @@ def test_a_texts_parts_do_not_depend_on_how_it_is_read(text, chunk):
         parts = list(reading.text_parts([text], ""))
         chunks = (text[at : at + chunk] for at in range(0, len(text), chunk))
         assert list(reading.text_parts(chunks, "")) == parts
-    assert "".join(part.content for part in parts) == text.strip() or text.endswith(" " * 16)
+    if len(text) - len(text.rstrip()) < 16:  # More white space than a part holds is kept.
+        assert "".join(part.content for part in parts) == text.strip()
     assert [part.opens for part in parts] == [n == 0 for n in range(len(parts))]
     assert [part.closes for part in parts] == [n == len(parts) - 1 for n in range(len(parts))]
     assert all(len(part.content) <= 16 for part in parts)
@@ -192,10 +194,11 @@ def test_a_text_file_has_no_fields(tmp_path):
         (
             "a.csv",
             b"id,text\n1,a\n2,b, c\n",
-            "line 3: the header names 2 columns, and this row has 3",
+            "line 3: the header is 2 wide, and this row 3",
         ),
-        ("a.csv", b"id,text\n1,a\nb\n", "line 3: the header names 2 columns, and this row has 1"),
+        ("a.csv", b"id,text\n1,a\nb\n", "line 3: the header is 2 wide, and this row 1"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "a.csv, line 2: the table is malformed"),
+        ("a.csv", b"Our data\nid,text\n1,a\n", "line 1: the first line must name the columns"),
         ("a.csv", b"text,text\na,b\n", 'two columns named "text"'),
         ("a.csv", b"q;a\n1;2\n", 'it has "q", "a". --field'),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "a.jsonl.gz: Truncated"),

@@ -14,6 +14,7 @@ ALPACA = {"instruction": "Add.", "input": "1, 2", "output": "3"}
 FUNCTION = {"name": "add", "arguments": {"a": 1}}
 CALLS = [{"type": "function", "function": FUNCTION}]
 CALL = {"role": "assistant", "content": "", "tool_calls": CALLS}
+THOUGHT = {"role": "assistant", "reasoning_content": "Hm."}
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 
 
@@ -60,6 +61,7 @@ def read(tmp_path):
         ),
         ({"messages": [CALL | {"tool_calls": json.dumps(CALLS)}]}, Chat([CALL])),
         ({"messages": [chat("a")[0] | {"tool_calls": []}], "tools": ""}, Chat(chat("a"))),
+        ({"messages": [THOUGHT]}, Chat([THOUGHT | {"content": ""}])),
         ({"messages": json.dumps(chat("a", "b"))}, Chat(chat("a", "b"))),
         ({"messages": {"role": ["user", "assistant"], "content": [*"ab"]}}, Chat(chat("a", "b"))),
         (

@@ -202,6 +202,7 @@ def peak_memory(function):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, prepare, monkeypatch):
     monkeypatch.setattr(build, "_WINDOW_TOKENS", 1)
     monkeypatch.setattr(split, "_HELD_OUT_TOKENS", 1)
@@ -220,6 +221,7 @@ def test_ten_times_the_data_takes_no_more_memory(tmp_path, prepare, monkeypatch)
     assert peak(2000) < 1.1 * peak(200)
 
 
+@pytest.mark.slow
 def test_memory_does_not_hold_a_long_text(tmp_path, prepare, monkeypatch):
     monkeypatch.setattr(build, "_WINDOW_TOKENS", 1)
     monkeypatch.setattr(reading, "PART_CHARACTERS", 20_000)

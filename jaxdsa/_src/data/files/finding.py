@@ -2,17 +2,16 @@
 
 import glob
 import hashlib
-import itertools
 import os
 import pathlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.data.files.folders import Folder, LeftOut
+from jaxdsa._src.data.files.folders import Folder, LeftOut, holds_json_rows
 from jaxdsa._src.data.files.formats import FORMAT_NAMES, FORMATS, format_by_name
 from jaxdsa._src.data.files.forms import Forms
-from jaxdsa._src.data.files.streams import naming_errors, open_bytes
+from jaxdsa._src.data.files.streams import naming_errors
 
 PathLike = str | os.PathLike[str]
 
@@ -106,22 +105,11 @@ class _Finder:
                 f"holds rows, name their --format: {', '.join(FORMATS)}."
             )
         is_named_text = format_by_name(file.path) == "text"
-        if self._format is None and is_named_text and self._opens_with_a_row(file.path):
+        if self._format is None and is_named_text and holds_json_rows(file.path, self._forms):
             raise ValueError(
                 f"{file.path} looks like JSON, but is not named so. Give --format json to read "
                 "its rows, or --format text to read it as one text."
             )
-
-    def _opens_with_a_row(self, path: pathlib.Path) -> bool:
-        with open_bytes(path) as file:
-            if not file.read(4096).lstrip(b"\xef\xbb\xbf[ \t\r\n").startswith(b"{"):
-                return False
-        try:
-            first = list(itertools.islice(FORMATS["json"].read(path, self._forms.columns), 2))
-        except ValueError:
-            return False
-        # A notebook or a file of settings is a single object.
-        return len(first) > 1 or any(map(self._forms.recognises, first))
 
 
 def _matches(path: pathlib.Path) -> list[pathlib.Path]:

@@ -1,20 +1,26 @@
 """Which of a folder's files are data."""
 
+import codecs
 import contextlib
 import itertools
 import json
 import pathlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from jaxdsa._src.data.files.formats import FORMATS, format_by_name
 from jaxdsa._src.data.files.forms import Forms
-from jaxdsa._src.data.files.streams import inner_suffix, naming_errors, open_bytes
+from jaxdsa._src.data.files.streams import Record, inner_suffix, naming_errors, open_bytes
 
 # These hold settings and odd tables as often as data, so their content decides.
 _DOUBTFUL_SUFFIXES = ".json", ".csv", ".tsv"
 _PROSE_SUFFIXES = ".txt", ".text", ".raw", ".tokens"
+_CODE = re.compile(
+    r"\.(py|[jt]sx?|[ch](pp)?|cc|cuh?|cs|rs|go|java|kt|scala|swift|rb|php|lua|jl|sh)"
+)
+# With so many files of code, and so many times their size, files of rows are the code's fixtures.
+_FEWEST_SOURCES, _SOURCES_RATIO = 8, 4
 _CARD = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.I)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
 _EVALUATION = re.compile(
@@ -110,16 +116,21 @@ class Folder:
 
     def _choose_by_content(self) -> None:
         contents = {path: self._content(path) for path in self.files}
-        suffixes = {inner_suffix(path) for path in contents if contents[path] == "rows"}
-        if not suffixes:
+        rows = [path for path in contents if contents[path] == "rows"]
+        if not rows:
             # If most of the folder is tables, reading them will say which fields they have.
-            sizes = {x: x.stat().st_size for x in contents if not _CARD.fullmatch(x.name)}
-            unknown = [path for path in sizes if contents[path] == "unknown"]
-            if self._forms.fields or 2 * sum(sizes[x] for x in unknown) > sum(sizes.values()):
-                suffixes = {inner_suffix(path) for path in unknown}
-        if not suffixes:
+            unknown = [path for path in contents if contents[path] == "unknown"]
+            whole = _size(path for path in contents if not _CARD.fullmatch(path.name))
+            if self._forms.fields or 2 * _size(unknown) > whole:
+                rows = unknown
+        if not rows or self._is_source_code_beside(rows):
+            self._leave_out(
+                lambda path: contents[path] in ("rows", "unknown"),
+                "rows or a table, among far more text",
+            )
             self._choose_texts()
             return
+        suffixes = {inner_suffix(path) for path in rows}
 
         def is_other(path: pathlib.Path) -> bool:
             # A damaged shard is kept, so that it stops the command.
@@ -127,6 +138,13 @@ class Folder:
 
         self._leave_out(is_other, "not rows, beside files of rows")
         self._leave_out(_is_working_file, "a working file of a saved data set")
+
+    def _is_source_code_beside(self, rows: list[pathlib.Path]) -> bool:
+        names = (path.relative_to(self._root).as_posix() for path in rows)
+        if self._forms.fields or any(map(_TRAINING.search, names)):
+            return False
+        code = [path for path in self.files if _CODE.fullmatch(path.suffix)]
+        return len(code) >= _FEWEST_SOURCES and _size(code) >= _SOURCES_RATIO * _size(rows)
 
     def _choose_texts(self) -> None:
         self.files = dict.fromkeys(self.files, "text")
@@ -152,12 +170,10 @@ class Folder:
     def _content(self, path: pathlib.Path) -> _Content:
         format = self.files[path]
         if format == "text":
-            return "other"
+            return "unknown" if holds_json_rows(path, self._forms) else "other"
         if inner_suffix(path) not in _DOUBTFUL_SUFFIXES:
             return "rows"
-        try:
-            first = list(itertools.islice(FORMATS[format].read(path, self._forms.columns), 2))
-        except ValueError:
+        if (first := _first_records(path, format, self._forms)) is None:
             return "unknown"
         if any(map(self._forms.recognises, first)):
             return "rows"
@@ -167,6 +183,27 @@ class Folder:
         for path in [path for path in self.files if applies(path)]:
             del self.files[path]
             self.left_out.append(LeftOut(path, reason))
+
+
+def holds_json_rows(path: pathlib.Path, forms: Forms) -> bool:
+    """Whatever its name. A notebook or a file of settings, which is a single object, does not."""
+    with open_bytes(path) as file:
+        if not file.read(4096).lstrip(codecs.BOM_UTF8 + b"[ \t\r\n").startswith(b"{"):
+            return False
+    first = _first_records(path, "json", forms) or []
+    return len(first) > 1 or any(map(forms.recognises, first))
+
+
+def _first_records(path: pathlib.Path, format: str, forms: Forms) -> list[Record] | None:
+    """Up to two, or None if the file is malformed."""
+    try:
+        return list(itertools.islice(FORMATS[format].read(path, forms.columns), 2))
+    except ValueError:
+        return None
+
+
+def _size(paths: Iterable[pathlib.Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _is_binary(path: pathlib.Path) -> bool:

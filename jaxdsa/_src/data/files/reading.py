@@ -59,8 +59,9 @@ def text_parts(chunks: Iterable[str], where: str) -> Iterator[Text]:
 def _end_of_part(text: str, start: int) -> int:
     """Before white space that follows a word, where a tokenizer starts anew anyway."""
     last = start + PART_CHARACTERS
-    space = text.rfind(" ", last - PART_CHARACTERS // 2, last)
-    kept = len(text[start : space if space > 0 else last].rstrip())
+    spaces = (text.rfind(space, last - PART_CHARACTERS // 2, last) for space in " \n")
+    stop = next((found for found in spaces if found > 0), last)
+    kept = len(text[start:stop].rstrip())
     return start + kept if kept else last
 
 
@@ -80,6 +81,7 @@ def _from_records(
         if example is None:
             counts["rejected"] += 1
         elif isinstance(example, Text):
+            counts["no_answer"] += not example.content.strip()
             yield from text_parts([example.content], example.where)
         else:
             if isinstance(example, Chat):

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import pathlib
 import re
 from collections.abc import Collection, Iterator
@@ -75,6 +76,12 @@ def _column_names(header: list[str], columns: Collection[str], where: str) -> li
     for cell in exact:
         name = _name(cell, columns)
         names.append(cell if name in exact else name)
+    if not any(name in columns for name in names):
+        quoted = ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
+        raise ValueError(
+            f"{where}: the first line must name the columns to read; it has {quoted:.300}. --field "
+            "names a text, or twice a prompt and a completion."
+        )
     for name in names:
         if name in columns and names.count(name) > 1:
             raise ValueError(f'{where}: the table has two columns named "{name}".')
@@ -85,7 +92,7 @@ def _named_cells(names: list[str], cells: list[str], where: str) -> dict[str, st
     named = max(number for number, name in enumerate(names, start=1) if name)
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         raise ValueError(
-            f"{where}: the header names {named} columns, and this row has {len(cells)} cells. The "
+            f"{where}: the header is {named} wide, and this row {len(cells)}. The "
             "first line must name the columns, and a cell with a delimiter or a line break needs "
             "quotes."
         )
