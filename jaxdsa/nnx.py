@@ -8,11 +8,12 @@ from jaxdsa._src.generation.api import Completion, generate
 from jaxdsa._src.layers.attention.base import indexer_parameters
 from jaxdsa._src.layers.attention.compressed import CompressedSparseAttention
 from jaxdsa._src.layers.attention.compressed_config import CompressedSparseAttentionConfig
-from jaxdsa._src.layers.attention.dense import GroupedQueryAttention, MultiHeadLatentAttention
 from jaxdsa._src.layers.attention.dense_config import (
     GroupedQueryAttentionConfig,
     MultiHeadLatentAttentionConfig,
 )
+from jaxdsa._src.layers.attention.grouped import GroupedQueryAttention
+from jaxdsa._src.layers.attention.latent import MultiHeadLatentAttention
 from jaxdsa._src.layers.attention.sparse import DeepSeekSparseAttention
 from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig
 from jaxdsa._src.layers.common.layer import AttentionAux

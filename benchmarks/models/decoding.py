@@ -45,7 +45,8 @@ def log_probs(model, tokens, ids=None, replay=None):
 @jax.jit
 def forward(model, tokens):
     """With logits for the last token alone, as in reading a prompt."""
-    return model._logits_of(model._run(tokens, None, None, Choices(), None)[0][:, -1:], None)[:, 0]
+    states = model._forward(tokens, None, None, Choices(), None).states
+    return model.ends(None).logits(states[:, -1:])[:, 0]
 
 
 def after_reading(decoder, prompts):

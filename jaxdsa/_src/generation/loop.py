@@ -53,7 +53,7 @@ def first_state(
                 choices[name] = jnp.full((batch, capacity, x.shape[0], x.shape[3]), -1, jnp.int32)
     tokens, log_probs = (jnp.zeros((batch, room), kind) for kind in (jnp.int32, jnp.float32))
     written = Written(jnp.zeros(batch, jnp.int32), unused, tokens, log_probs)
-    logits = jnp.zeros((batch, decoder.ends.config.vocab_size), jnp.float32)
+    logits = jnp.zeros((batch, decoder.config.vocab_size), jnp.float32)
     return State(jnp.int32(0), logits, cache, written, choices)
 
 
@@ -61,7 +61,7 @@ def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array)
     """Only each row's last token gets logits."""
     states, found, cache = decoder.extend(tokens, state.cache, lengths)
     last = jnp.take_along_axis(states, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
-    logits = beside_a_copy(lambda x: decoder.ends._logits_of(x, None), last)
+    logits = beside_a_copy(decoder.logits, last)
     logits = logits[:, 0].astype(jnp.float32)
     new = Appending.to(state.cache, lengths, tokens.shape[1])
     choices = {

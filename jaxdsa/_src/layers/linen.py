@@ -4,56 +4,66 @@
 """
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
+from jax.typing import DTypeLike
 
-from jaxdsa._src.layers.attention import compressed, dense, sparse
-from jaxdsa._src.layers.attention.base import Stage
-from jaxdsa._src.layers.common.cache import Cache
+from jaxdsa._src.layers.attention import compressed, grouped, latent, sparse
+from jaxdsa._src.layers.common.cache import Cache, Cached, Lengths
 from jaxdsa._src.layers.common.layer import AttentionAux, parameters_by_name
 from jaxdsa._src.layers.delta import layers as delta
+from jaxdsa._src.layers.indexer.plan import Stage
+from jaxdsa._src.layers.kinds import AnyLayer, Config
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.parallel.context import ContextParallel
 
 
 class _Layer(linen.Module):
-    config: Any
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
+    config: Config
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
     cp: ContextParallel | None = None
     implementation: Implementation | None = None
 
-    _NNX: ClassVar[Any]
+    _NNX: ClassVar[type[AnyLayer]]
 
     @linen.compact
-    def __call__(self, x: jax.Array, **per_token: Any) -> tuple[jax.Array, AttentionAux]:
+    def __call__(
+        self, x: jax.Array, **per_token: jax.Array | None
+    ) -> tuple[jax.Array, AttentionAux]:
         """As the NNX layer is called."""
         return self._with_params()(x, **per_token)
 
     @linen.nowrap
-    def init_cache(self, batch: int, capacity: int, *, dtype: Any = None) -> Cache:
+    def init_cache(
+        self, batch: int, capacity: int, *, dtype: DTypeLike | None = None
+    ) -> Cache[Cached]:
         """As the NNX layer's. It needs no `apply`."""
         return nnx.eval_shape(lambda: self._new(0)).init_cache(batch, capacity, dtype=dtype)
 
     def extend(
-        self, x: jax.Array, cache: Cache, lengths: Any = None, **per_token: Any
-    ) -> tuple[jax.Array, AttentionAux, Cache]:
+        self,
+        x: jax.Array,
+        cache: Cache[Cached],
+        lengths: Lengths = None,
+        **per_token: jax.Array | None,
+    ) -> tuple[jax.Array, AttentionAux, Cache[Cached]]:
         """As the NNX layer's."""
         return self._with_params().extend(x, cache, lengths, **per_token)
 
     @linen.nowrap
-    def _new(self, key: Any) -> Any:
+    def _new(self, key: int | jax.Array) -> AnyLayer:
         names = {field.name for field in dataclasses.fields(self)} - {"parent", "name"}
         return self._NNX(**{name: getattr(self, name) for name in names}, rngs=nnx.Rngs(key))
 
-    def _with_params(self) -> Any:
+    def _with_params(self) -> AnyLayer:
+        """The NNX layer, holding this module's `params`. `init` draws those first."""
         if self.is_mutable_collection("params") and not self.variables.get("params"):
-            for name, value in nnx.to_pure_dict(
-                nnx.state(self._new(self.make_rng("params")))
-            ).items():
+            fresh = self._new(self.make_rng("params"))
+            for name, value in nnx.to_pure_dict(nnx.state(fresh)).items():
                 self.put_variable("params", name, value)
         layer = nnx.eval_shape(lambda: self._new(0))
         params = linen.unbox(self.variables.get("params", {}))
@@ -67,9 +77,10 @@ class _Layer(linen.Module):
         return layer
 
     def _check_shape(self, name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-        # Inside a `shard_map`, these are shares of the heads, which the layer itself checks.
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        if shape != wanted and not (manual and name.split("/")[0] in self._NNX._SPLIT_BY_HEAD):
+        in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        if in_shard_map and name.split("/")[0] in self._NNX.SPLIT_BY_HEAD:
+            return  # The parameter holds a share of the heads, which the layer itself checks.
+        if shape != wanted:
             name = "/".join((*self.path, name))
             raise ValueError(f"params has {name} of shape {shape}; the config implies {wanted}.")
 
@@ -99,7 +110,7 @@ class GroupedQueryAttention(_Layer):
     stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = dense.GroupedQueryAttention
+    _NNX = grouped.GroupedQueryAttention
 
 
 class MultiHeadLatentAttention(_Layer):
@@ -108,7 +119,7 @@ class MultiHeadLatentAttention(_Layer):
     stage: Stage = dataclasses.field(default="sparse", kw_only=True)
     repeatable: bool = dataclasses.field(default=False, kw_only=True)
 
-    _NNX = dense.MultiHeadLatentAttention
+    _NNX = latent.MultiHeadLatentAttention
 
 
 class GatedDeltaNet(_Layer):

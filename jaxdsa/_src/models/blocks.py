@@ -1,18 +1,23 @@
 """A block, and a run of repeating blocks as scans."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from jaxdsa._src.layers.common.cache import Cache
-from jaxdsa._src.layers.common.layer import AttentionAux, Parts
-from jaxdsa._src.layers.common.streams import read_residual
+from jaxdsa._src.layers.common.cache import Cache, Cached
+from jaxdsa._src.layers.common.layer import AttentionAux
+from jaxdsa._src.layers.common.norms import Norm
+from jaxdsa._src.layers.common.parts import Parts
+from jaxdsa._src.layers.common.streams import Connection, read_residual
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
-from jaxdsa._src.layers.feed_forward.experts import MixtureOfExperts, RouterAux
+from jaxdsa._src.layers.feed_forward.experts import MixtureOfExperts
 from jaxdsa._src.layers.feed_forward.mlp import Mlp
+from jaxdsa._src.layers.feed_forward.router import RouterAux
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.models.config import BlockConfig, BlockRun, ModelConfig
 from jaxdsa._src.ops.implementation import Implementation
@@ -25,19 +30,28 @@ Remat = bool | Literal["all"]
 class Packing(NamedTuple):
     segment_ids: jax.Array
     positions: jax.Array
-    document_offsets: Any
+    document_offsets: jax.Array | None
 
 
 class Choices(NamedTuple):
     """What takes the place of a block's own selection and routing, if anything."""
 
-    indices: Any = None
-    routes: Any = None
+    indices: jax.Array | None = None
+    routes: jax.Array | None = None
 
     @property
-    def selection(self) -> dict[str, Any]:
-        """As arguments for a layer, which may take none."""
+    def selection(self) -> dict[str, jax.Array]:
+        """The indices as keyword arguments. The delta rule layers have no such argument."""
         return {} if self.indices is None else {"indices": self.indices}
+
+
+class BlockAux(NamedTuple):
+    attention: AttentionAux
+    router: RouterAux
+
+
+# What a scan over blocks carries: the states, and the latest selection if any block borrows one.
+_Carry = tuple[jax.Array, jax.Array | None]
 
 
 class NoNorm(nnx.Module):
@@ -45,12 +59,17 @@ class NoNorm(nnx.Module):
         return x
 
 
-def new_norm(model: ModelConfig, parts: Parts) -> Any:
+def new_norm(model: ModelConfig, parts: Parts) -> Norm:
     if model.norm is None:
         return NoNorm()
-    return (parts.rms_norm if model.norm == "plain" else parts.zero_centered_norm)(
-        model.hidden_size
-    )
+    if model.norm == "plain":
+        return parts.rms_norm(model.hidden_size)
+    return parts.zero_centered_norm(model.hidden_size)
+
+
+def new_connection(model: ModelConfig, parts: Parts, only_reads: bool = False) -> Connection | None:
+    """None in a model with one plain residual stream."""
+    return None if model.streams is None else model.streams.new(parts, only_reads=only_reads)
 
 
 class Block(nnx.Module):
@@ -67,25 +86,26 @@ class Block(nnx.Module):
         self.config = config
         options = {"dtype": parts.dtype, "param_dtype": parts.param_dtype, "rngs": parts.rngs}
         self.input_layernorm = new_norm(model, parts)
-        self.self_attn: Any = new_layer(
+        self.self_attn = new_layer(
             config.attention, cp=cp, implementation=implementation, **options
         )
         self.post_attention_layernorm = new_norm(model, parts)
-        self.mlp: Any = (
+        self.mlp = (
             MixtureOfExperts(config.mlp, parts, cp, implementation)
             if isinstance(config.mlp, ExpertsConfig)
             else Mlp(config.mlp, parts, cp)
         )
-        self.attn_hc, self.ffn_hc = (model.streams and model.streams.new(parts) for _ in range(2))
+        self.attn_hc = new_connection(model, parts)
+        self.ffn_hc = new_connection(model, parts)
 
     @property
     def borrows_indices(self) -> bool:
-        """From the nearest earlier block that selects."""
+        """Whether it attends to the selection of the nearest earlier block that selects."""
         return getattr(self.self_attn, "borrows_indices", False)
 
     def __call__(
         self, x: jax.Array, packing: Packing, given: Choices
-    ) -> tuple[jax.Array, tuple[AttentionAux, RouterAux]]:
+    ) -> tuple[jax.Array, BlockAux]:
         read, write = read_residual(self.attn_hc, x)
         y, selected = self.self_attn(
             self.input_layernorm(read), **packing._asdict(), **given.selection
@@ -93,20 +113,25 @@ class Block(nnx.Module):
         x, routed = self._through_mlp(
             write(y), packing.segment_ids, packing.document_offsets, given
         )
-        return x, (selected, routed)
+        return x, BlockAux(selected, routed)
 
     def extend(
-        self, x: jax.Array, cache: Cache, lengths: jax.Array, real: jax.Array, given: Choices
-    ) -> tuple[jax.Array, Choices, Cache]:
+        self,
+        x: jax.Array,
+        cache: Cache[Cached],
+        lengths: jax.Array,
+        segment_ids: jax.Array,
+        given: Choices,
+    ) -> tuple[jax.Array, Choices, Cache[Cached]]:
         read, write = read_residual(self.attn_hc, x)
         y, selected, cache = self.self_attn.extend(
             self.input_layernorm(read), cache, lengths, **given.selection
         )
-        x, routed = self._through_mlp(write(y), real, None, given)
+        x, routed = self._through_mlp(write(y), segment_ids, None, given)
         return x, Choices(selected.indices, routed.routes), cache
 
     def _through_mlp(
-        self, x: jax.Array, segment_ids: jax.Array, offsets: Any, given: Choices
+        self, x: jax.Array, segment_ids: jax.Array, offsets: jax.Array | None, given: Choices
     ) -> tuple[jax.Array, RouterAux]:
         read, write = read_residual(self.ffn_hc, x)
         arguments = self.post_attention_layernorm(read), segment_ids, offsets
@@ -118,57 +143,83 @@ class Block(nnx.Module):
 
 
 class Stack(nnx.Module):
-    """A block for each place of a run, whose parameters have a first axis for its layers."""
+    """The blocks of a `BlockRun`, which run as scans, so that each kind is compiled once.
+
+    It has one `Block` for each place of the run's period. That block's parameters have a first
+    axis for all the layers at that place.
+    """
 
     def __init__(
         self, run: BlockRun, new_block: Callable[[BlockConfig, jax.Array], Block], key: jax.Array
     ) -> None:
         self.run = run
-        self.blocks = nnx.List(
-            jax.vmap(functools.partial(new_block, config))(
-                jax.random.split(own, run.repeats * count)
-            )
-            for (config, count), own in zip(
-                run.period, jax.random.split(key, len(run.period)), strict=True
-            )
-        )
+        blocks, keys = [], jax.random.split(key, len(run.period))
+        for (config, count), place_key in zip(run.period, keys, strict=True):
+            layer_keys = jax.random.split(place_key, run.repeats * count)
+            blocks.append(jax.vmap(functools.partial(new_block, config))(layer_keys))
+        self.blocks = nnx.List(blocks)
 
     def __call__(
         self,
         x: jax.Array,
-        indices: jax.Array | None,
+        latest: jax.Array | None,
         packing: Packing,
         given: list[Choices],
         *,
         remat: Remat,
         place: Callable[[Block], Block],
-    ) -> tuple[tuple[jax.Array, jax.Array | None], list[tuple[AttentionAux, RouterAux]]]:
-        """`indices` are the latest selection, or None if no block borrows one.
+    ) -> tuple[jax.Array, jax.Array | None, list[BlockAux]]:
+        """The states, the latest selection, and an aux [repeats, count, ...] for each place.
 
-        The results for each place are [repeats, count, ...].
+        Args:
+          x: The states.
+          latest: The latest selection so far, or None if no block of the model borrows one.
+          packing: Of the tokens.
+          given: For every layer of the model, by its number.
+          remat: As in `LanguageModel`.
+          place: Constrains the sharding of one layer's parameters.
         """
 
-        def call(block: Block, *arguments: Any) -> Any:
-            return place(block)(*arguments)
+        def call(
+            block: Block, x: jax.Array, packing: Packing, choices: Choices
+        ) -> tuple[jax.Array, BlockAux]:
+            return place(block)(x, packing, choices)
 
-        def one_block(carry: Any, inputs: tuple[Block, Choices]) -> Any:
+        policy = keep_choices if remat == "all" else remat_policy
+        apply = jax.checkpoint(call, policy=policy) if remat else call
+
+        def one_block(carry: _Carry, inputs: tuple[Block, Choices]) -> tuple[_Carry, BlockAux]:
             (x, latest), (block, choices) = carry, inputs
             if block.borrows_indices:
                 choices = choices._replace(indices=latest)
             x, aux = apply(block, x, packing, choices)
-            keeps = latest is None or aux[0].indices is None
-            return (x, latest if keeps else aux[0].indices), aux
+            if latest is not None and aux.attention.indices is not None:
+                latest = aux.attention.indices
+            return (x, latest), aux
 
-        def one_period(carry: Any, places: list[Any]) -> Any:
+        def one_period(
+            carry: _Carry, places: list[tuple[Block, Choices]]
+        ) -> tuple[_Carry, list[BlockAux]]:
             auxes = []
-            # Loops here too: XLA would recompute all blocks of one step at once, and hold them all.
+            # Each place is a scan too. Were its blocks unrolled, XLA would recompute all blocks
+            # of a period at once in the backward pass, and hold all their activations.
             for inputs in places:
                 carry, aux = jax.lax.scan(one_block, carry, inputs)
                 auxes.append(aux)
             return carry, auxes
 
-        policy = keep_choices if remat == "all" else remat_policy
-        apply = jax.checkpoint(call, policy=policy) if remat else call
-        places = list(zip(self.blocks, given, strict=True))
+        places = []
+        for number, block in enumerate(self.blocks):
+            by_layer = [given[layer] for layer in self.run.layers(number)]
+            places.append((block, jax.tree.map(lambda *x: jnp.stack(x), *by_layer)))
         by_repeat = jax.tree.map(lambda x: x.reshape(self.run.repeats, -1, *x.shape[1:]), places)
-        return jax.lax.scan(one_period, (x, indices), by_repeat)
+        (x, latest), auxes = jax.lax.scan(one_period, (x, latest), by_repeat)
+        return x, latest, auxes
+
+    def unstacked(self) -> dict[int, Block]:
+        """A block of its own for each layer, by the layer's number in the model."""
+        blocks = {}
+        for place, stacked in enumerate(self.blocks):
+            for index, layer in enumerate(self.run.layers(place)):
+                blocks[layer] = jax.tree.map(operator.itemgetter(index), stacked)
+        return blocks

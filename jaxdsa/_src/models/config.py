@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxdsa._src.base.checks import check_sizes
 from jaxdsa._src.layers.attention.compressed_config import CompressedSparseAttentionConfig, ratio_of
 from jaxdsa._src.layers.attention.dense_config import HeadNorm
 from jaxdsa._src.layers.common.streams import GatedStreamsConfig, StreamsConfig
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig, MlpConfig
+from jaxdsa._src.layers.indexer.config import IndexerConfig
 from jaxdsa._src.layers.kinds import Config
 
 _LONGEST_PERIOD = 8
@@ -24,25 +25,37 @@ class BlockConfig(NamedTuple):
 
     @property
     def tokens_per_key(self) -> int:
-        """Of the keys that it selects."""
-        layer: Any = self.attention
-        is_v4 = isinstance(layer, CompressedSparseAttentionConfig)
-        return ratio_of(layer) if is_v4 else layer.indexer.block_size
+        """In a block that selects, how many tokens one of the indexer's keys stands for."""
+        if isinstance(self.attention, CompressedSparseAttentionConfig):
+            return ratio_of(self.attention)
+        return self._indexer.block_size
 
     @property
     def selected_keys(self) -> int:
-        """In one list."""
-        layer: Any = self.attention
-        is_v4 = isinstance(layer, CompressedSparseAttentionConfig)
-        return layer.index_topk if is_v4 else layer.indexer.slots
+        """In a block that selects, how many keys one list holds."""
+        if isinstance(self.attention, CompressedSparseAttentionConfig):
+            return self.attention.index_topk
+        return self._indexer.slots
 
     @property
     def routes_by_token(self) -> bool:
-        return getattr(self.mlp, "selects_by", None) == "token"
+        return isinstance(self.mlp, ExpertsConfig) and self.mlp.selects_by == "token"
+
+    @property
+    def _indexer(self) -> IndexerConfig:
+        indexer = getattr(self.attention, "indexer", None)
+        assert indexer is not None
+        return indexer
 
 
 class BlockRun(NamedTuple):
-    """From layer `first` on, `period` is repeated. It has kinds of block, and their counts."""
+    """Consecutive layers that repeat a pattern, such as 3 linear layers and 1 full one, 6 times.
+
+    Attributes:
+      first: The number of its first layer.
+      period: The pattern. Each of its places is a kind of block, and how many follow each other.
+      repeats: How often the pattern comes.
+    """
 
     first: int
     period: tuple[tuple[BlockConfig, int], ...]
@@ -50,6 +63,7 @@ class BlockRun(NamedTuple):
 
     @property
     def span(self) -> int:
+        """The layers in one period."""
         return sum(count for _, count in self.period)
 
     def layers(self, place: int) -> list[int]:
@@ -64,13 +78,14 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     blocks: tuple[BlockConfig, ...]
-    mtp_blocks: tuple[BlockConfig, ...] = ()  # Those that predict further tokens.
+    mtp_blocks: tuple[BlockConfig, ...] = ()  # One for each depth of multi-token prediction.
     rms_norm_eps: float
     norm: HeadNorm | None = "plain"
     tie_word_embeddings: bool = False
     streams: StreamsConfig | GatedStreamsConfig | None = None
     head_bias: bool = False
-    mtp_shares_norm: bool = False  # They then read the state before that last norm.
+    # The MTP depths end in the model's own last norm, and read the states from before that norm.
+    mtp_shares_norm: bool = False
 
     def __post_init__(self) -> None:
         check_sizes(self)
@@ -85,18 +100,28 @@ class ModelConfig:
 
     @property
     def runs(self) -> list[BlockRun]:
-        """Each is the one that spares the most blocks a program of their own."""
-        rest = tuple((block, len([*same])) for block, same in itertools.groupby(self.blocks))
+        """The blocks, cut into runs. The parameters' stored paths depend on these cuts."""
+        places = tuple((block, len(list(same))) for block, same in itertools.groupby(self.blocks))
         runs, first = [], 0
-        while rest:
-            found = []
-            for size in range(1, min(_LONGEST_PERIOD, len(rest)) + 1):
-                repeats = 1
-                while rest[repeats * size : (repeats + 1) * size] == rest[:size]:
-                    repeats += 1
-                found.append(BlockRun(first, rest[:size], repeats))
-            runs.append(run := max(found, key=lambda run: (run.repeats - 1) * len(run.period)))
-            first, rest = first + run.repeats * run.span, rest[run.repeats * len(run.period) :]
-        return runs + [
-            BlockRun(first + n, ((block, 1),), 1) for n, block in enumerate(self.mtp_blocks)
-        ]
+        while places:
+            run = _best_run(first, places)
+            runs.append(run)
+            first += run.repeats * run.span
+            places = places[run.repeats * len(run.period) :]
+        for depth, block in enumerate(self.mtp_blocks):
+            runs.append(BlockRun(first + depth, ((block, 1),), 1))
+        return runs
+
+
+def _best_run(first: int, places: tuple[tuple[BlockConfig, int], ...]) -> BlockRun:
+    """Of the runs with which `places` begins, the one that saves the most compilation.
+
+    Each place of a period is compiled once, so every repeat after the first saves a period.
+    """
+    candidates = []
+    for size in range(1, min(_LONGEST_PERIOD, len(places)) + 1):
+        period, repeats = places[:size], 1
+        while places[repeats * size : (repeats + 1) * size] == period:
+            repeats += 1
+        candidates.append(BlockRun(first, period, repeats))
+    return max(candidates, key=lambda run: (run.repeats - 1) * len(run.period))

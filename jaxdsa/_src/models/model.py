@@ -2,32 +2,43 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
-from jaxdsa._src.base.arrays import fold_batch, wide_type
-from jaxdsa._src.base.checks import Shapes, as_indices, check_choice, check_values
-from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.layers.common.cache import Cache
-from jaxdsa._src.layers.common.layer import Parts
-from jaxdsa._src.layers.common.projection import merged_kernel
-from jaxdsa._src.layers.common.streams import read_residual
-from jaxdsa._src.models.blocks import Block, Choices, Packing, Remat, Stack, new_norm
-from jaxdsa._src.models.choices import choices_by_layer, in_layer_order, random_tables, replayed
+from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.layers.common.cache import Lengths
+from jaxdsa._src.layers.common.parts import Parts
+from jaxdsa._src.models.blocks import (
+    Block,
+    BlockAux,
+    Choices,
+    Packing,
+    Remat,
+    Stack,
+    new_connection,
+    new_norm,
+)
+from jaxdsa._src.models.choices import (
+    RouteTables,
+    choices_by_layer,
+    in_layer_order,
+    random_tables,
+    replayed,
+)
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
-from jaxdsa._src.models.decoder import Decoder
+from jaxdsa._src.models.decoder import Decoder, ModelCache
+from jaxdsa._src.models.ends import Ends, Targets
 from jaxdsa._src.models.mtp import MtpDepth
 from jaxdsa._src.models.sharding import ParameterAxes
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.log_probs import target_log_probs
 from jaxdsa._src.ops.positions import positions_to_rows
 from jaxdsa._src.ops.roll import mtp_roll
-from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
-from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.parallel.context import ContextParallel
 
 
 @jax.tree_util.register_dataclass
@@ -58,8 +69,8 @@ class ModelAux:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    dtype: Any
-    param_dtype: Any
+    dtype: DTypeLike
+    param_dtype: DTypeLike
     cp: ContextParallel | None
     implementation: Implementation | None
     fsdp_axes: tuple[str, ...]
@@ -67,6 +78,12 @@ class ModelOptions:
     @property
     def placement(self) -> ParameterAxes:
         return ParameterAxes(self.fsdp_axes, None if self.cp is None else self.cp.expert_axis)
+
+
+class _Pass(NamedTuple):
+    states: jax.Array  # The head's input.
+    targets: Targets  # Each token's next one.
+    aux: ModelAux
 
 
 class LanguageModel(nnx.Module):
@@ -80,8 +97,8 @@ class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig, options: ModelOptions, *, rngs: nnx.Rngs) -> None:
         self.config, self.options = config, options
         self.remat: Remat = True
-        self.source: Any = None
-        self.route_tables: Any = nnx.static(random_tables(config))
+        self.source: Any = None  # Where it was loaded from. Only `checkpoints/` knows the type.
+        self.route_tables: RouteTables | None = nnx.static(random_tables(config))
         parts = Parts(options.dtype, options.param_dtype, rngs, {}, config.rms_norm_eps)
 
         def new_block(block: BlockConfig, key: jax.Array) -> Block:
@@ -96,10 +113,10 @@ class LanguageModel(nnx.Module):
             rngs=rngs,
         )
         self.stacks = nnx.List(Stack(run, new_block, rngs.params()) for run in config.runs)
-        self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
+        self.hc_head = new_connection(config, parts, only_reads=True)
         self.norm = new_norm(config, parts)
         tied, sizes = config.tie_word_embeddings, (config.hidden_size, config.vocab_size)
-        self.lm_head = None if tied else parts.linear("lm_head", *sizes, "matrix")
+        self.lm_head = None if tied else parts.projection("lm_head", *sizes, "matrix")
         self.head_bias = parts.zeros(config.vocab_size) if config.head_bias else None
         self.mtp = nnx.List(MtpDepth(config, parts) for _ in range(config.mtp_depth))
 
@@ -126,8 +143,8 @@ class LanguageModel(nnx.Module):
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         given = self._given(Choices(indices, routes), replay, segment_ids, document_offsets)
-        x, _, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
-        return self._logits_of(x, document_offsets), aux
+        states, _, aux = self._forward(tokens, segment_ids, positions, given, document_offsets)
+        return self.ends(self.options.cp).logits(states, document_offsets), aux
 
     def log_probs(
         self,
@@ -145,16 +162,18 @@ class LanguageModel(nnx.Module):
         It is 0 at a document's last token and on padding. It never holds all logits.
         """
         given = self._given(Choices(indices, routes), replay, segment_ids, document_offsets)
-        x, targets, aux = self._run(tokens, segment_ids, positions, given, document_offsets)
-        return self._per_token(_log_probs, (x, *targets), self._output_table, document_offsets), aux
+        states, targets, aux = self._forward(
+            tokens, segment_ids, positions, given, document_offsets
+        )
+        return self.ends(self.options.cp).log_probs(states, targets, document_offsets), aux
 
-    def init_cache(self, batch: int, capacity: int) -> Cache:
+    def init_cache(self, batch: int, capacity: int) -> ModelCache:
         """An empty cache for `batch` rows of up to `capacity` tokens."""
         return jax.eval_shape(Decoder.of, self).init_cache(batch, capacity)
 
     def extend(
-        self, tokens: jax.Array, cache: Cache, lengths: Any = None
-    ) -> tuple[jax.Array, ModelAux, Cache]:
+        self, tokens: jax.Array, cache: ModelCache, lengths: Lengths = None
+    ) -> tuple[jax.Array, ModelAux, ModelCache]:
         """Appends tokens [B, T], as a layer's `extend` does. Gives their logits, and the new cache.
 
         The aux has only `indices` and `routes`. For many steps, `generate` is faster.
@@ -162,143 +181,102 @@ class LanguageModel(nnx.Module):
         decoder = Decoder.of(self)
         x, choices, cache = decoder.extend(tokens, cache, lengths)
         aux = ModelAux(choices.indices, None, None, choices.routes, None, None, None)
-        return decoder.ends._logits_of(x, None), aux, cache
+        return decoder.logits(x), aux, cache
 
-    def _given(self, given: Choices, replay: Any, segment_ids: Any, offsets: Any) -> Choices:
+    def ends(self, cp: ContextParallel | None) -> Ends:
+        """A view of the embedding and the head, for tokens that `cp` lays out."""
+        return Ends(
+            config=self.config,
+            dtype=self.options.dtype,
+            cp=cp,
+            route_tables=self.route_tables,
+            embed_tokens=self.embed_tokens,
+            hc_head=self.hc_head,
+            norm=self.norm,
+            lm_head=self.lm_head,
+            head_bias=self.head_bias,
+        )
+
+    def _given(
+        self,
+        given: Choices,
+        replay: Mapping[str, jax.Array] | None,
+        segment_ids: jax.Array | None,
+        offsets: jax.Array | None,
+    ) -> Choices:
         if replay is None:
             return given
         if given.indices is not None or given.routes is not None:
             raise ValueError("Pass replay, or indices and routes, but not both.")
-        options = {"segment_ids": segment_ids, "cp": self.options.cp, "document_offsets": offsets}
-        return replayed(self.config, replay, functools.partial(positions_to_rows, **options))
-
-    def _embedded(self, tokens: jax.Array, segment_ids: jax.Array, offsets: Any) -> Any:
-        """The states, the tokens' positions, and the routes that their ids fix."""
-        tables = self.embed_tokens.embedding[...], self.route_tables and self.route_tables.array
-        return self._per_token(
-            _embed, (tokens, segment_ids), tables, offsets, dtype=self.options.dtype
+        to_rows = functools.partial(
+            positions_to_rows, segment_ids=segment_ids, cp=self.options.cp, document_offsets=offsets
         )
+        return replayed(self.config, replay, to_rows)
 
-    def _normalised(self, owner: Any, x: jax.Array, segment_ids: jax.Array) -> jax.Array:
-        x, _ = read_residual(owner.hc_head, x)
-        x = (owner.norm or self.norm)(x)
-        if self.config.head_bias:
-            x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-        return jnp.where(segment_ids[..., None] != 0, x, 0)
-
-    def _logits_of(self, x: jax.Array, offsets: Any) -> jax.Array:
-        return self._per_token(_logits, (x,), self._output_table, offsets)
-
-    @property
-    def _output_table(self) -> jax.Array:
-        """[vocabulary, hidden]. A bias is one more column, which meets a 1 in each state."""
-        tied = self.lm_head is None
-        table = (
-            self.embed_tokens.embedding[...] if tied else merged_kernel("lm_head", self.lm_head).T
-        )
-        if self.head_bias is None:
-            return table
-        return jnp.concatenate([table, self.head_bias[...][:, None]], axis=1)
-
-    def _per_token(
-        self, local: Callable[..., Any], arrays: Any, table: Any, offsets: Any, **options: Any
-    ) -> Any:
-        patterns = ("B T",) * len(arrays) + ("",)
-        return run_sharded(
-            local, self.options.cp, (*arrays, table), patterns, "B T", offsets, **options
-        )
-
-    def _checked(self, tokens: Any, segment_ids: Any) -> tuple[jax.Array, jax.Array]:
-        Shapes().check("tokens", tokens, "B T", "integer")
-        segment_ids, size = checked_segment_ids(segment_ids, tokens), self.config.vocab_size
-        tokens = jnp.where(segment_ids != 0, as_indices(tokens), 0)
-        extremes = jnp.stack([tokens.min(), tokens.max()])
-        holds = (extremes[0] >= 0) & (extremes[1] < size)
-        check_values(
-            holds, f"tokens must be from 0 to {size - 1}, the vocabulary's last.", extremes
-        )
-        return tokens, segment_ids
-
-    def _run(
-        self, tokens: Any, segment_ids: Any, positions: Any, given: Choices, offsets: Any
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array], ModelAux]:
-        """The last states, each token's next one and whether it has one, and the aux."""
-        config, options = self.config, self.options
+    def _forward(
+        self,
+        tokens: jax.Array,
+        segment_ids: jax.Array | None,
+        positions: jax.Array | None,
+        given: Choices,
+        offsets: jax.Array | None,
+    ) -> _Pass:
+        config, cp, ends = self.config, self.options.cp, self.ends(self.options.cp)
         check_choice("remat", self.remat, (True, False, "all"))
-        auxes: list[Any] = []
-        tokens, segment_ids = self._checked(tokens, segment_ids)
-        embed = functools.partial(self._embedded, segment_ids=segment_ids, offsets=offsets)
-        normalised = functools.partial(self._normalised, segment_ids=segment_ids)
+        tokens, segment_ids = ends.checked(tokens, segment_ids)
+        embedded = ends.embed(tokens, segment_ids, offsets)
+        packing = Packing(
+            segment_ids, embedded.positions if positions is None else positions, offsets
+        )
+        choices = choices_by_layer(config, given, embedded.routes, tokens)
+        x = ends.as_streams(embedded.x)
+        latest = self._empty_selection(embedded.positions, given)
+        remat, place = self.remat, self.options.placement.constrain
 
-        def run(stack: Stack, x: jax.Array, latest: Any) -> Any:
-            layers = map(stack.run.layers, range(len(stack.run.period)))
-            own = [jax.tree.map(lambda *x: jnp.stack(x), *(choices[n] for n in x)) for x in layers]
-            carry, found = stack(
-                x, latest, packing, own, remat=self.remat, place=options.placement.constrain
-            )
-            auxes.append([(*selected, *routed) for selected, routed in found])
-            return carry
+        stacks, auxes = list(self.stacks), []
+        first_mtp = len(stacks) - config.mtp_depth
+        for stack in stacks[:first_mtp]:
+            x, latest, aux = stack(x, latest, packing, choices, remat=remat, place=place)
+            auxes.append(aux)
+        last_states = ends.normalised(x, segment_ids)
+        roll = functools.partial(mtp_roll, segment_ids=segment_ids, cp=cp, document_offsets=offsets)
+        next_tokens = roll(Targets(tokens, segment_ids != 0))
 
-        def roll(targets: Any) -> Any:
-            return mtp_roll(
-                targets, segment_ids=segment_ids, cp=options.cp, document_offsets=offsets
-            )
+        # Each MTP depth reads the targets of the one before, and predicts the tokens after those.
+        states, targets, mtp_log_probs = last_states, next_tokens, []
+        reads_before_norm = config.streams is not None or config.mtp_shares_norm
+        for depth, stack in zip(self.mtp, stacks[first_mtp:], strict=True):
+            embedding = ends.embed(targets.tokens, segment_ids, offsets).x
+            joined = depth.join(x if reads_before_norm else states, embedding)
+            x, latest, aux = stack(joined, latest, packing, choices, remat=remat, place=place)
+            auxes.append(aux)
+            states, targets = ends.normalised(x, segment_ids, depth), roll(targets)
+            mtp_log_probs.append(ends.log_probs(states, targets, offsets))
+        return _Pass(last_states, next_tokens, _model_aux(auxes, mtp_log_probs))
 
-        x, counted, by_token = embed(tokens)
-        packing = Packing(segment_ids, counted if positions is None else positions, offsets)
-        choices, latest = choices_by_layer(config, given, by_token, tokens), None
-        if config.streams is not None:
-            x = jnp.stack([x] * config.streams.hc_mult, axis=2)
-        if any(block.borrows_indices for stack in self.stacks for block in stack.blocks):
-            first = next(block for block in config.blocks if block.selects)
-            size = first.selected_keys if given.indices is None else given.indices.shape[-1]
-            latest = jnp.broadcast_to(jnp.full_like(counted, -1)[..., None], (*tokens.shape, size))
-        stacks, own = list(self.stacks), len(self.stacks) - config.mtp_depth
-        for stack in stacks[:own]:
-            x, latest = run(stack, x, latest)
-        last = state = normalised(self, x)
-        following = targets = roll((tokens, segment_ids != 0))
-        mtp_log_probs = []
-        for depth, stack in zip(self.mtp, stacks[own:], strict=True):
-            before_norm = config.streams is not None or config.mtp_shares_norm
-            joined = depth.join(x if before_norm else state, embed(targets[0])[0])
-            x, latest = run(stack, joined, latest)
-            state, targets = normalised(depth, x), roll(targets)
-            mtp_log_probs.append(
-                self._per_token(_log_probs, (state, *targets), self._output_table, offsets)
-            )
-        by_field = zip(*(zip(*places, strict=True) for places in auxes), strict=True)
-        stacked: list[Any] = [
-            *map(in_layer_order, by_field),
-            jnp.stack(mtp_log_probs) if mtp_log_probs else None,
-        ]
-        return last, following, ModelAux(*stacked)
+    def _empty_selection(self, like: jax.Array, given: Choices) -> jax.Array | None:
+        """If a block borrows indices, the scans carry the latest selection. This is its start."""
+        if not any(block.borrows_indices for stack in self.stacks for block in stack.blocks):
+            return None
+        first = next(block for block in self.config.blocks if block.selects)
+        size = first.selected_keys if given.indices is None else given.indices.shape[-1]
+        return jnp.broadcast_to(jnp.full_like(like, -1)[..., None], (*like.shape, size))
 
 
-def check_is_model(model: Any) -> None:
+def _model_aux(stacks: list[list[BlockAux]], mtp_log_probs: list[jax.Array]) -> ModelAux:
+    return ModelAux(
+        indices=in_layer_order(stacks, lambda aux: aux.attention.indices),
+        indexer_loss=in_layer_order(stacks, lambda aux: aux.attention.indexer_loss),
+        captured=in_layer_order(stacks, lambda aux: aux.attention.captured),
+        routes=in_layer_order(stacks, lambda aux: aux.router.routes),
+        expert_counts=in_layer_order(stacks, lambda aux: aux.router.expert_counts),
+        balance_loss=in_layer_order(stacks, lambda aux: aux.router.balance_loss),
+        mtp_log_probs=jnp.stack(mtp_log_probs) if mtp_log_probs else None,
+    )
+
+
+def check_is_model(model: object) -> None:
     if not isinstance(model, LanguageModel):
         raise ValueError(
             f"model must come from load_model or new_model, got {type(model).__name__}."
         )
-
-
-def _embed(
-    shards: Shards, tokens: jax.Array, segment_ids: jax.Array, tables: Any, *, dtype: Any
-) -> Any:
-    embedding, routes = varying_like(tables, tokens)
-    # A traced token outside the vocabulary gives NaN, where clipping would give another token.
-    x = embedding.at[tokens].get(mode="fill", wrap_negative_indices=False).astype(dtype)
-    routes = None if routes is None else jnp.moveaxis(routes[:, tokens], 0, 2)
-    return x, shards.coordinates(segment_ids).position, routes
-
-
-def _logits(_: Shards, x: jax.Array, table: jax.Array) -> jax.Array:
-    table = varying_like(table, x).astype(x.dtype)
-    return jnp.einsum("btd,vd->btv", x, table, preferred_element_type=wide_type(x.dtype))
-
-
-def _log_probs(
-    _: Shards, x: jax.Array, targets: jax.Array, counted: jax.Array, table: jax.Array
-) -> jax.Array:
-    found = target_log_probs(fold_batch(x), varying_like(table, x), targets.ravel())
-    return jnp.where(counted, found.reshape(targets.shape), 0)

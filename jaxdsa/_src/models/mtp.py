@@ -1,14 +1,12 @@
 """What a multi-token-prediction block has around it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
-from jaxdsa._src.models.blocks import new_norm
+from jaxdsa._src.models.blocks import new_connection, new_norm
 from jaxdsa._src.models.config import ModelConfig
 
 
@@ -17,13 +15,15 @@ class MtpDepth(nnx.Module):
 
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
         width = config.hidden_size
-        self.enorm, self.hnorm = (new_norm(config, parts) for _ in range(2))
+        self.enorm = new_norm(config, parts)
+        self.hnorm = new_norm(config, parts)
         self.norm = None if config.mtp_shares_norm else new_norm(config, parts)
-        self.hc_head: Any = config.streams and config.streams.new(parts, only_reads=True)
+        self.hc_head = new_connection(config, parts, only_reads=True)
         if config.streams is None:
-            self.eh_proj = parts.linear("eh_proj", 2 * width, width)
+            self.eh_proj = parts.projection("eh_proj", 2 * width, width)
         else:
-            self.e_proj, self.h_proj = (parts.linear(x, width, width) for x in ("e_proj", "h_proj"))
+            self.e_proj = parts.projection("e_proj", width, width)
+            self.h_proj = parts.projection("h_proj", width, width)
 
     def join(self, state: jax.Array, embedding: jax.Array) -> jax.Array:
         state, embedding = self.hnorm(state), self.enorm(embedding)

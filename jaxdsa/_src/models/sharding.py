@@ -1,52 +1,67 @@
 """Where a model's parameters live on the mesh."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
+from jax.tree_util import KeyPath
 
 from jaxdsa._src.layers.common.layer import names_along
 
+Tree = TypeVar("Tree")
+
 
 class ParameterAxes(NamedTuple):
+    """The mesh axes that split the parameters."""
+
     fsdp_axes: tuple[str, ...]
     expert_axis: str | None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fsdp_axes if self.expert_axis is None else (*self.fsdp_axes, self.expert_axis)
+
     def spec(self, path: list[str], shape: tuple[int, ...]) -> jax.P:
-        """For one layer's parameter. Vectors, and matrices that nothing divides, stay whole."""
-        parts: list[Any] = [None] * len(shape)
-        axes, free = self.fsdp_axes, range(len(shape) if len(shape) > 1 else 0)
+        """For one layer's parameter. The FSDP axes split its longest dimension that they divide.
+
+        Vectors stay whole, and so do matrices with no such dimension.
+        """
+        parts: list[str | tuple[str, ...] | None] = [None] * len(shape)
+        axes, dimensions = self.fsdp_axes, range(len(shape))
         if "experts" in path and self.expert_axis is not None:
-            parts[0], free = self.expert_axis, free[1:]
+            parts[0], dimensions = self.expert_axis, dimensions[1:]
             axes = tuple(axis for axis in axes if axis != self.expert_axis)
-        count = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes)
-        if axes and (fitting := [place for place in free if shape[place] % count == 0]):
-            parts[max(fitting, key=shape.__getitem__)] = axes
+        devices = math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes)
+        divisible = [dimension for dimension in dimensions if shape[dimension] % devices == 0]
+        if axes and divisible and len(shape) > 1:
+            parts[max(divisible, key=lambda dimension: shape[dimension])] = axes
         return jax.P(*parts)
 
-    def specs(self, model: Any) -> Any:
-        def of(keys: Any, x: Any) -> jax.P:
-            if (path := names_along(keys))[0] == "stacks":
+    def specs(self, model: Tree) -> Tree:
+        """The model, with a `PartitionSpec` in place of each array."""
+
+        def spec_of(keys: KeyPath, x: jax.Array) -> jax.P:
+            path = names_along(keys)
+            if path[0] == "stacks":  # The first axis is that of the layers, which a scan slices.
                 return jax.P(None, *self.spec(path, x.shape[1:]))
             return self.spec(path, x.shape)
 
-        return jax.tree.map_with_path(of, model)
+        return jax.tree.map_with_path(spec_of, model)
 
-    def constrain(self, block: Any) -> Any:
+    def constrain(self, block: Tree) -> Tree:
         """On Auto axes, this keeps a scanned block's gradients as sharded as its parameters."""
         automatic = jax.sharding.get_abstract_mesh().auto_axes
-        axes = *self.fsdp_axes, *filter(None, [self.expert_axis])
-        if not axes or not set(axes) <= set(automatic):
+        if not self.names or not set(self.names) <= set(automatic):
             return block
 
-        def pin(keys: Any, x: jax.Array) -> jax.Array:
+        def pin(keys: KeyPath, x: jax.Array) -> jax.Array:
             return jax.lax.with_sharding_constraint(x, self.spec(names_along(keys), x.shape))
 
         return jax.tree.map_with_path(pin, block)
 
     def check(self) -> None:
         mesh = jax.sharding.get_abstract_mesh()
-        for axis in *self.fsdp_axes, *filter(None, [self.expert_axis]):
+        for axis in self.names:
             if axis not in mesh.shape:
                 raise ValueError(
                     f"The mesh has no axis {axis!r}; its axes are {mesh.axis_names}. Call this "

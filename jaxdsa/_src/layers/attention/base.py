@@ -1,98 +1,86 @@
-"""What the attention layers share: their call and their stages."""
+"""What the attention layers share: their options, their call and their stages."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+import abc
+from collections.abc import Hashable
+from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.checks import as_indices, check_choice
-from jaxdsa._src.layers.common.cache import Cache, CachingLayer
-from jaxdsa._src.layers.common.layer import AttentionAux
-from jaxdsa._src.layers.indexer.config import MaxIndexerConfig
-from jaxdsa._src.ops.causal_attention.core import DenseOptions
+from jaxdsa._src.layers.common.cache import Appending, Cache, Cached, CacheKeeper, Lengths, Slot
+from jaxdsa._src.layers.common.layer import (
+    AttentionAux,
+    Tokens,
+    check_config_type,
+    check_input,
+    names_along,
+    type_of_matrices,
+)
+from jaxdsa._src.layers.common.parts import KernelMetadata, Parts
+from jaxdsa._src.layers.common.ranks import call_on_ranks
+from jaxdsa._src.layers.indexer.config import IndexerConfig, MaxIndexerConfig
+from jaxdsa._src.layers.indexer.plan import IndexerPlan, Stage
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.indexer_loss.core import IndexVectors, LossOptions, loss_options
-from jaxdsa._src.ops.indexer_topk.core import TopkOptions, select_rows, topk_options
-from jaxdsa._src.ops.sparse_mla.core import sparse_mla_options
-from jaxdsa._src.ops.sparse_mla.merge import share
+from jaxdsa._src.ops.indexer_loss.core import LossOptions, loss_options
+from jaxdsa._src.ops.indexer_topk.core import topk_options
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
-from jaxdsa._src.sequence.selection import Selection, only_visible
 
-Stage = Literal["sparse", "warmup", "frozen", "dense"]
 # A filter, for `wrt` and `nnx.DiffState`: what learns in the warm-up.
 indexer_parameters = nnx.All(nnx.Param, nnx.PathContains("indexer"))
 
 
-class Tokens(NamedTuple):
-    """One rank's input. Padding holds zeros and lists no rows."""
-
-    x: jax.Array
-    segment_ids: jax.Array
-    positions: jax.Array
-    indices: jax.Array | None
-
-
-class AttentionPlan(NamedTuple):
-    """What a call does."""
-
-    stage: Stage
-    attention: Any  # The options for a selection, if the layer can attend to one.
-    dense: DenseOptions | None  # If the heads can be expanded.
-    topk: TopkOptions | None
-    loss: LossOptions | None
+class AttentionConfig(Protocol):
+    @property
+    def hidden_size(self) -> int: ...
 
     @property
-    def is_sparse(self) -> bool:
-        return self.stage in ("sparse", "frozen")
-
-    def choose_keys(
-        self,
-        shards: Shards[Any],
-        indexer: IndexVectors | None,
-        visible: Selection,
-        given: jax.Array | None,
-    ) -> tuple[jax.Array | None, Selection, jax.Array | None]:
-        """The indices, what the attention reads in this stage, and any scores for the loss."""
-        scores, wanted = None, self.stage == "sparse" and self.loss is not None
-        indices = None if given is None else only_visible(given, *visible.ranges[0])
-        if indexer is not None and self.topk is not None:
-            indices, scores = select_rows(
-                shards, *indexer, visible.ranges[0], options=self.topk, with_scores=wanted
-            )
-        attended = Selection(indices) if self.is_sparse else visible
-        return indices, attended, scores
-
-    def captured(self, shards: Shards[Any], selected_lse: Callable[[], Any], whole: Any) -> Any:
-        """In the warm-up, the selection's share of a softmax whose LSE is `whole`."""
-        if self.stage != "warmup":
-            return None
-        shares = share(selected_lse(), lax.stop_gradient(whole))
-        # Expanded heads round differently.
-        return lax.pmean(jnp.minimum(shares, 1).mean(axis=-1), shards.head_axes)
+    def softmax_scale(self) -> float: ...
 
 
-class AttentionLayer(CachingLayer):
-    """A subclass has an `indexer`, which may be None, and does one rank's work in `_attend`."""
+Config = TypeVar("Config", bound=AttentionConfig)
+Options = TypeVar("Options", bound=Hashable)
 
-    indexer: Any
+
+class AttentionPlan(NamedTuple, Generic[Options]):
+    """What one call does, and on which backends."""
+
+    indexer: IndexerPlan | None  # None if the layer is dense in every stage.
+    attention: Options
+
+
+class AttentionLayer(nnx.Module, Generic[Config, Options]):
+    """A layer's public methods. A subclass makes the parts, and does one rank's work."""
+
+    CONFIG: ClassVar[type]
+    SPLIT_BY_HEAD: ClassVar[dict[str, str]]
+    indexer: nnx.Module | None
 
     def __init__(
         self,
-        config: Any,
-        dtype: Any,
-        cp: ContextParallel | None,
-        implementation: Implementation | None,
-        stage: Stage,
-        repeatable: bool,
+        config: Config,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        cp: ContextParallel | None = None,
+        implementation: Implementation | None = None,
+        stage: Stage = "sparse",
+        repeatable: bool = False,
+        kernel_metadata: KernelMetadata | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
         check_choice("stage", stage, get_args(Stage))
-        super().__init__(config, dtype, cp, implementation)
+        check_config_type(config, self.CONFIG)
+        self.config, self.dtype, self.cp, self.implementation = config, dtype, cp, implementation
         self.stage, self.repeatable = stage, repeatable
+        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, self._norm_epsilon)
+        self._add_parts(parts)
+        parts.check_metadata_was_used()
 
     def __call__(
         self,
@@ -115,57 +103,122 @@ class AttentionLayer(CachingLayer):
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
         indices = self._checked_indices(x, positions, indices)
-        plan_for = functools.partial(self._plan, selects=indices is None)
-        return self._on_all_ranks(x, segment_ids, (positions, indices), document_offsets, plan_for)
+        dtype = self.dtype or type_of_matrices(self, x)
+        return call_on_ranks(
+            type(self)._on_one_rank,
+            self._with_stopped_gradients(),
+            x.astype(dtype),
+            segment_ids,
+            (positions, indices),
+            document_offsets,
+            self._plan(dtype, selects=indices is None, appends=False),
+        )
+
+    def init_cache(
+        self, batch: int, capacity: int, *, dtype: DTypeLike | None = None
+    ) -> Cache[Cached]:
+        """An empty cache for `batch` rows of up to `capacity` tokens.
+
+        Its `dtype` must be that of the computation: by default the layer's, or its matrices'.
+        """
+        return self._caches.empty(batch, capacity, dtype or self.dtype or type_of_matrices(self))
 
     def extend(
-        self, x: jax.Array, cache: Cache, lengths: Any = None, *, indices: jax.Array | None = None
-    ) -> tuple[jax.Array, AttentionAux, Cache]:
-        """As in every layer. `indices`, given or returned, count from the cache's first row."""
-        return self._extend(x, cache, lengths, self._checked_indices(x, None, indices))
+        self,
+        x: jax.Array,
+        cache: Cache[Cached],
+        lengths: Lengths = None,
+        *,
+        indices: jax.Array | None = None,
+    ) -> tuple[jax.Array, AttentionAux, Cache[Cached]]:
+        """Appends tokens to each row's one document. Gives what a call gives, and the new cache.
 
-    def _checked_indices(self, x: jax.Array, positions: Any, indices: Any) -> jax.Array | None:
+        It computes no loss, and has no gradient. A row past the capacity raises `ValueError`; if
+        the lengths are traced, its output is NaN. Donate the cache to update it in place.
+
+        Args:
+          x: [B, T, hidden], in original order: the context axis of `cp` splits nothing here.
+          cache: From `init_cache`, or from the last `extend`.
+          lengths: [B]: so many of each row's first tokens count. By default all do.
+          indices: As in a call. Given or returned, they count from the cache's first row.
+        """
+        indices = self._checked_indices(x, None, indices)
+        dtype = self.dtype or type_of_matrices(self, x)
+        plan = self._plan(dtype, selects=indices is None, appends=True)
+        return self._caches.extend(x, cache, lengths, indices, dtype, plan)
+
+    @property
+    def borrows_indices(self) -> bool:
+        """Whether a call needs the selection of an earlier layer."""
+        config = self._indexer_config
+        return config is not None and config.is_shared and self.stage in ("sparse", "frozen")
+
+    @property
+    def _caches(self) -> CacheKeeper:
+        return CacheKeeper(self, self._slots, type(self)._append)
+
+    def _checked_indices(
+        self, x: jax.Array, positions: jax.Array | None, indices: jax.Array | None
+    ) -> jax.Array | None:
         check_choice("stage", self.stage, get_args(Stage))
-        shapes = self._check_input(x, positions)
+        check_input(x, self.config.hidden_size, positions, indices)
         if indices is not None:
-            shapes.check("indices", indices, "B T K", "integer")
-        self._check_indices(given=indices is not None)
-        return None if indices is None else as_indices(indices)
+            self._check_takes_indices()
+            return as_indices(indices)
+        if self.borrows_indices:
+            raise ValueError(
+                "This layer has no indexer. Pass indices=aux.indices from the nearest earlier "
+                "layer that has one."
+            )
+        return None
 
-    def _plan_to_append(self, dtype: Any, *, selects: bool) -> AttentionPlan:
-        return self._plan(dtype, selects=selects)._replace(loss=None)
+    def _check_takes_indices(self) -> None:
+        if self._indexer_config is None:
+            raise ValueError("This layer's config has no indexer: drop indices.")
 
-    @property
-    def _stage(self) -> Stage:
-        return self.stage
+    def _with_stopped_gradients(self) -> Self:
+        """In the warm-up only the indexer learns. A layer that is always dense has no stages."""
+        if self.stage != "warmup" or self._indexer_config is None:
+            return self
 
-    @property
-    def _index_config(self) -> Any:
-        """An `IndexerConfig`, or None if the layer is dense in every stage."""
-        raise NotImplementedError
+        def stopped(path: KeyPath, value: jax.Array) -> jax.Array:
+            return value if names_along(path)[0] == "indexer" else lax.stop_gradient(value)
 
-    @property
-    def _uses_indexer(self) -> bool:
-        return self.indexer is not None and self.stage != "dense"
+        return jax.tree.map_with_path(stopped, self)
 
-    @property
-    def _widths(self) -> tuple[int, int]:
-        """Of a key and of its value."""
-        raise NotImplementedError
+    def _plan(self, dtype: DTypeLike, *, selects: bool, appends: bool) -> AttentionPlan[Options]:
+        config, indexer = self._indexer_config, None
+        if config is not None:
+            runs = self.indexer is not None and self.stage != "dense"
+            topk = loss = None
+            if runs and selects:
+                sizes = config.head_dim, config.slots
+                topk = topk_options(dtype, *sizes, config.fp8, self.implementation)
+            if runs and self.stage != "frozen" and not appends:
+                loss = self._loss_options(config, dtype)
+            indexer = IndexerPlan(config, self.stage, runs, topk, loss)
+        return AttentionPlan(indexer, self._attention_options(dtype, appends))
 
-    def _check_indices(self, *, given: bool) -> None:
-        raise NotImplementedError
-
-    def _learns(self, submodule: str) -> bool:
-        return self._stage != "warmup" or submodule == "indexer"
+    def _loss_options(self, config: IndexerConfig, dtype: DTypeLike) -> LossOptions:
+        options = loss_options(
+            (dtype, dtype),
+            self._key_width,
+            config.head_dim,
+            self.config.softmax_scale,
+            self.implementation,
+            self.repeatable,
+        )
+        if config.block_size > 1 or isinstance(config, MaxIndexerConfig):
+            return options.over_blocks(config.block_size)
+        return options
 
     def _on_one_rank(
         self,
         shards: Shards,
         x: jax.Array,
         segment_ids: jax.Array,
-        per_token: Any,
-        plan: AttentionPlan,
+        per_token: tuple[jax.Array | None, jax.Array | None],
+        plan: AttentionPlan[Options],
     ) -> tuple[jax.Array, AttentionAux]:
         positions, indices = per_token
         if positions is None:
@@ -174,26 +227,47 @@ class AttentionLayer(CachingLayer):
             indices = jnp.where(segment_ids[..., None] != 0, indices, -1)
         return self._attend(shards, Tokens(x, segment_ids, positions, indices), plan)
 
+    @property
+    @abc.abstractmethod
+    def _norm_epsilon(self) -> float:
+        """The epsilon of the RMS norms that `_add_parts` makes."""
+
+    @property
+    @abc.abstractmethod
+    def _indexer_config(self) -> IndexerConfig | None:
+        """None if the layer is dense in every stage."""
+
+    @property
+    @abc.abstractmethod
+    def _key_width(self) -> int:
+        """The channels of a key, as the indexer's loss reads it."""
+
+    @abc.abstractmethod
+    def _add_parts(self, parts: Parts) -> None:
+        """Makes the submodules, `indexer` among them."""
+
+    @abc.abstractmethod
+    def _attention_options(self, dtype: DTypeLike, appends: bool) -> Options:
+        """Chooses the backends for a call, or for appending to a cache."""
+
+    @abc.abstractmethod
     def _attend(
-        self, shards: Shards, tokens: Tokens, plan: AttentionPlan
+        self, shards: Shards, tokens: Tokens, plan: AttentionPlan[Options]
     ) -> tuple[jax.Array, AttentionAux]:
-        raise NotImplementedError
+        """The output of this rank's heads."""
 
-    def _plan(self, dtype: Any, *, selects: bool) -> AttentionPlan:
-        index, wanted, topk, loss = self._index_config, self.implementation, None, None
-        if self._uses_indexer and selects:
-            topk = topk_options(dtype, index.head_dim, index.slots, index.fp8, wanted)
-        if self._uses_indexer and self.stage != "frozen":
-            sizes = self._widths[0], index.head_dim, self.config.softmax_scale
-            loss = loss_options((dtype, dtype), *sizes, wanted, self.repeatable)
-            if index.block_size > 1 or isinstance(index, MaxIndexerConfig):
-                loss = loss.over_blocks(index.block_size)
-        attention = index and self._sparse_options(dtype)
-        return AttentionPlan(self._stage, attention, self._dense_options(dtype), topk, loss)
+    @abc.abstractmethod
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        """The arrays of a cache."""
 
-    def _sparse_options(self, dtype: Any) -> Any:
-        scale = self.config.softmax_scale
-        return sparse_mla_options(dtype, *self._widths, scale, self.implementation, self.repeatable)
-
-    def _dense_options(self, dtype: Any) -> DenseOptions | None:
-        return None
+    @abc.abstractmethod
+    def _append(
+        self,
+        shards: Shards,
+        x: jax.Array,
+        new: Appending,
+        indices: jax.Array | None,
+        cached: Cached,
+        plan: AttentionPlan[Options],
+    ) -> tuple[jax.Array, AttentionAux, Cached]:
+        """The output of this rank's heads, and the extended cache. `x` holds zeros on padding."""

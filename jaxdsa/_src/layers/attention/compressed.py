@@ -1,17 +1,18 @@
 """The attention layer of DeepSeek-V4."""
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import project_groups, wide_type
 from jaxdsa._src.base.varying import varying_like
-from jaxdsa._src.layers.attention.base import AttentionLayer, AttentionPlan, Stage, Tokens
-from jaxdsa._src.layers.attention.compressed_cache import compressed, extended_window, slots_of
+from jaxdsa._src.layers.attention.base import AttentionLayer, AttentionPlan
+from jaxdsa._src.layers.attention.compressed_cache import extended_window, slots_of, with_new_rows
 from jaxdsa._src.layers.attention.compressed_config import (
     WINDOW,
     CompressedSparseAttentionConfig,
@@ -19,14 +20,18 @@ from jaxdsa._src.layers.attention.compressed_config import (
     ratio_of,
 )
 from jaxdsa._src.layers.attention.compressor import CompressedIndexer, Compressor, Pooling
-from jaxdsa._src.layers.common.cache import Appending, Slot
-from jaxdsa._src.layers.common.layer import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.common.cache import Appending, Cached, Slot
+from jaxdsa._src.layers.common.layer import AttentionAux, Tokens
+from jaxdsa._src.layers.common.norms import normalise
+from jaxdsa._src.layers.common.parts import KernelMetadata, Parts
 from jaxdsa._src.layers.common.projection import merged_kernel, project
-from jaxdsa._src.layers.indexer.cached_keys import cached_keys
+from jaxdsa._src.layers.common.ranks import INPUTS_BY_HEAD, OUTPUTS_BY_HEAD, own_share
+from jaxdsa._src.layers.indexer.cache import cached_keys
 from jaxdsa._src.layers.indexer.config import IndexerConfig, LatentIndexerConfig
+from jaxdsa._src.layers.indexer.plan import IndexerPlan, Stage
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.indexer_loss.core import Teacher, divergence
-from jaxdsa._src.ops.sparse_mla.core import attend
+from jaxdsa._src.ops.indexer_loss.core import IndexVectors, Teacher, divergence
+from jaxdsa._src.ops.sparse_mla.core import SparseMlaOptions, attend, sparse_mla_options
 from jaxdsa._src.ops.sparse_mla.merge import Partial
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.exchange import Keys
@@ -37,7 +42,7 @@ from jaxdsa._src.sequence.rope import rope_angles, rotate_last
 from jaxdsa._src.sequence.selection import Selection
 
 
-class CompressedSparseAttention(AttentionLayer):
+class CompressedSparseAttention(AttentionLayer[CompressedSparseAttentionConfig, SparseMlaOptions]):
     """Attention over a window of tokens, compressed rows and a sink, under one softmax.
 
     It is called as `DeepSeekSparseAttention` is, and takes the same arguments and one more. Its
@@ -50,16 +55,21 @@ class CompressedSparseAttention(AttentionLayer):
         own, and both its input and its result are kept.
     """
 
-    config: CompressedSparseAttentionConfig
-    _CONFIG = CompressedSparseAttentionConfig
-    _SPLIT_BY_HEAD: ClassVar = {"q_b_proj": "_ H", "sinks": "H", "o_a_proj": "_ H", "o_b_proj": "H"}
+    CONFIG = CompressedSparseAttentionConfig
+    SPLIT_BY_HEAD: ClassVar = {
+        "q_b_proj": OUTPUTS_BY_HEAD,
+        "sinks": "H",
+        "o_a_proj": OUTPUTS_BY_HEAD,
+        "o_b_proj": INPUTS_BY_HEAD,
+    }
+    indexer: CompressedIndexer | None
 
     def __init__(
         self,
         config: CompressedSparseAttentionConfig,
         *,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         cp: ContextParallel | None = None,
         implementation: Implementation | None = None,
         stage: Stage = "sparse",
@@ -68,53 +78,77 @@ class CompressedSparseAttention(AttentionLayer):
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(config, dtype, cp, implementation, stage, repeatable)
+        super().__init__(
+            config,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            cp=cp,
+            implementation=implementation,
+            stage=stage,
+            repeatable=repeatable,
+            kernel_metadata=kernel_metadata,
+            rngs=rngs,
+        )
         self.save_one_output = save_one_output
-        parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
-        hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim
-        grouped = config.o_groups * config.o_lora_rank
-        self.q_a_proj = parts.linear("q_a_proj", hidden, config.q_lora_rank)
-        self.q_a_norm = parts.rms_norm(config.q_lora_rank)
-        self.q_b_proj = parts.linear("q_b_proj", config.q_lora_rank, heads * dim)
-        self.kv_proj = parts.linear("kv_proj", hidden, dim)
-        self.kv_norm = parts.rms_norm(dim)
-        self.sinks = parts.zeros(heads)
-        self.o_a_proj = parts.linear("o_a_proj", heads * dim // config.o_groups, grouped, "matrix")
-        self.o_b_proj = parts.linear("o_b_proj", grouped, hidden)
-        compresses = config.layer_type != WINDOW
-        self.compressor = Compressor(config, dim, parts, "compressor") if compresses else None
-        self.indexer = CompressedIndexer(config, parts) if config.has_indexer else None
-        parts.check_metadata_was_used()
 
     @property
-    def _widths(self) -> tuple[int, int]:
-        return self.config.head_dim, self.config.head_dim
+    def _norm_epsilon(self) -> float:
+        return self.config.rms_norm_eps
 
     @property
-    def _index_config(self) -> IndexerConfig:
-        config = self.config  # Its keys are the compressed rows themselves.
-        sizes: Any = {"num_heads": config.index_n_heads, "head_dim": config.index_head_dim}
+    def _indexer_config(self) -> IndexerConfig:
+        """The indexer selects single compressed rows.
+
+        Layers without one have this config too, so that the warm-up freezes them as well.
+        """
+        config = self.config
         return LatentIndexerConfig(
             topk=config.index_topk,
             block_size=1,
+            num_heads=config.index_n_heads,
+            head_dim=config.index_head_dim,
             rotary=None,
-            norm_eps=1,
+            norm_eps=config.rms_norm_eps,
             fp8=config.index_fp8,
-            **sizes,
         )
 
-    def _check_indices(self, *, given: bool) -> None:
-        if given and self.indexer is None:
+    @property
+    def _key_width(self) -> int:
+        return self.config.head_dim
+
+    def _add_parts(self, parts: Parts) -> None:
+        config = self.config
+        hidden, heads, dim = config.hidden_size, config.num_attention_heads, config.head_dim
+        group_width, mapped = heads * dim // config.o_groups, config.o_groups * config.o_lora_rank
+        self.q_a_proj = parts.projection("q_a_proj", hidden, config.q_lora_rank)
+        self.q_a_norm = parts.rms_norm(config.q_lora_rank)
+        self.q_b_proj = parts.projection("q_b_proj", config.q_lora_rank, heads * dim)
+        self.kv_proj = parts.projection("kv_proj", hidden, dim)
+        self.kv_norm = parts.rms_norm(dim)
+        self.sinks = parts.zeros(heads)
+        self.o_a_proj = parts.projection("o_a_proj", group_width, mapped, "matrix")
+        self.o_b_proj = parts.projection("o_b_proj", mapped, hidden)
+        compresses = config.layer_type != WINDOW
+        self.compressor = Compressor(config, dim, parts, "compressor") if compresses else None
+        self.indexer = CompressedIndexer(config, parts) if config.has_indexer else None
+
+    def _check_takes_indices(self) -> None:
+        if self.indexer is None:
             raise ValueError(f"A {self.config.layer_type!r} layer selects nothing: drop indices.")
 
+    def _attention_options(self, dtype: DTypeLike, appends: bool) -> SparseMlaOptions:
+        dim, scale = self.config.head_dim, self.config.softmax_scale
+        return sparse_mla_options(dtype, dim, dim, scale, self.implementation, self.repeatable)
+
     def _attend(
-        self, shards: Shards, tokens: Tokens, plan: AttentionPlan
+        self, shards: Shards, tokens: Tokens, plan: AttentionPlan[SparseMlaOptions]
     ) -> tuple[jax.Array, AttentionAux]:
+        assert plan.indexer is not None
         config, x, aux = self.config, tokens.x, AttentionAux()
-        o_a = self._group_maps(shards, x.dtype)
+        group_maps = self._group_maps(shards, x.dtype)
         angles, query_latent, query = self._queries(x, tokens.positions)
         window = self._window(shards, tokens, angles)
-        run = functools.partial(
+        attention = functools.partial(
             attend,
             sinks=self.sinks[...],
             inverse_angles=angles if self.save_one_output else None,
@@ -122,79 +156,94 @@ class CompressedSparseAttention(AttentionLayer):
         )
 
         if self.compressor is None:
-            out, _ = run(shards.alone(), query, *window)
+            out, _ = attention(shards.alone(), query, *window)
         else:
             groups = Groups.of(shards, tokens.segment_ids, ratio_of(config))
             pooling = Pooling.of(shards, groups, tokens, config)
-            rows, indexer, indices = self.compressor(x, pooling), None, None
+            rows = self.compressor(x, pooling)
             visible = shards.visible_rows(tokens.segment_ids, groups.ratio)
             attended = Selection(ranges=(visible,), longest_ranges=(groups.shards.layout.length,))
-            if self._uses_indexer:
-                indexer = self.indexer(x, query_latent, angles, pooling)
-                indices, attended, scores = plan.choose_keys(
-                    groups.shards, indexer, attended, tokens.indices
+            if self.indexer is None or not plan.indexer.runs:
+                out, _ = attention(groups.shards, query, rows, attended, local=window)
+            else:
+                vectors = self.indexer(x, query_latent, angles, pooling)
+                indices, scores = plan.indexer.select(
+                    groups.shards, vectors, visible, tokens.indices
                 )
-            out, lse = run(groups.shards, query, rows, attended, local=window)
-            if indexer is not None:
+                if plan.indexer.is_sparse:
+                    attended = Selection(indices)
+                out, lse = attention(groups.shards, query, rows, attended, local=window)
                 teacher = Teacher(query, rows, lse, scores=scores)
-                aux = _aux(groups.shards, plan, indexer, teacher, indices, attended)
+                aux = _aux(
+                    groups.shards, plan.indexer, plan.attention, vectors, teacher, indices, attended
+                )
 
         if not self.save_one_output:
             with jax.named_scope("inverse_rope"):
                 out = rotate_last(out, -angles)
-        return project(self.o_b_proj, _project_groups(out, o_a)), aux
+        return project(self.o_b_proj, _project_groups(out, group_maps)), aux
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
         return slots_of(self.config, capacity)
 
     def _append(
-        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
-    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
-        config, o_a, indexer = self.config, self._group_maps(shards, x.dtype), None
+        self,
+        shards: Shards,
+        x: jax.Array,
+        new: Appending,
+        indices: jax.Array | None,
+        cached: Cached,
+        plan: AttentionPlan[SparseMlaOptions],
+    ) -> tuple[jax.Array, AttentionAux, Cached]:
+        assert plan.indexer is not None
+        config, index_inputs, aux = self.config, None, AttentionAux()
+        group_maps = self._group_maps(shards, x.dtype)
         angles, query_latent, query = self._queries(x, new.positions)
         window, tail = extended_window(new, cached["window"], self._window_rows(x, angles))
         cached = cached | {"window": tail}
-        # Apart from the window, since joining the two would copy the cache.
-        run = functools.partial(attend, shards, query, options=plan.attention)
-        found = Partial(*run(*window, self.sinks[...]))
+        # The window and the compressed rows are attended to apart, and the results are merged,
+        # because joining their keys would copy the cache.
+        attention = functools.partial(attend, shards, query, options=plan.attention)
+        found = Partial(*attention(*window, self.sinks[...]))
         if self.indexer is not None:
-            cached |= compressed(self.indexer.compressor, config, x, new, cached, "indexer")
-            indexer = self.indexer.with_keys(
-                x, query_latent, angles, cached_keys(cached, "indexer_rows")
-            )
+            cached = with_new_rows(self.indexer.compressor, config, x, new, cached, "indexer")
+            index_query, weights = self.indexer.queries(x, query_latent, angles)
+            index_inputs = index_query, cached_keys(cached, "indexer_rows"), weights
         if self.compressor is not None:
-            cached |= compressed(self.compressor, config, x, new, cached, "compressor")
+            cached = with_new_rows(self.compressor, config, x, new, cached, "compressor")
             rows = cached["compressor_rows"]
             visible = new.visible(rows.shape[1], ratio=ratio_of(config))
             attended = Selection(ranges=(visible,), longest_ranges=(rows.shape[1],))
-            if self._uses_indexer:
-                indices, attended, _ = plan.choose_keys(shards, indexer, attended, indices)
-            found = found.merge(Partial(*run(rows, attended)))
+            if plan.indexer.runs:
+                indices, _ = plan.indexer.select(shards, index_inputs, visible, indices)
+                aux = AttentionAux(indices)
+                if plan.indexer.is_sparse:
+                    attended = Selection(indices)
+            found = found.merge(Partial(*attention(rows, attended)))
         out = rotate_last(found.out, -angles).astype(x.dtype)
-        aux = AttentionAux(indices if self._uses_indexer else None)
-        return project(self.o_b_proj, _project_groups(out, o_a)), aux, cached
+        return project(self.o_b_proj, _project_groups(out, group_maps)), aux, cached
 
-    def _group_maps(self, shards: Shards, dtype: Any) -> jax.Array:
-        config, o_a = self.config, merged_kernel("o_a_proj", self.o_a_proj).astype(dtype)
-        own = self._own_share(shards, "groups", config.o_groups, config.o_lora_rank, o_a.shape[1])
-        return o_a.reshape(len(o_a), own, -1)
+    def _group_maps(self, shards: Shards, dtype: DTypeLike) -> jax.Array:
+        """[in, groups, out]: the matrix of each of this rank's groups of heads."""
+        config, matrix = self.config, merged_kernel("o_a_proj", self.o_a_proj).astype(dtype)
+        own = own_share(
+            self, shards, "groups", config.o_groups, config.o_lora_rank, matrix.shape[1]
+        )
+        return matrix.reshape(len(matrix), own, -1)
 
     @jax.named_scope("query")
     def _queries(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
         """The angles, the queries' latents, and the queries."""
         config = self.config
         angles = varying_like(rope_angles(positions, frequencies_of(config)), x)
-        latent = self.q_a_norm(project(self.q_a_proj, x))
+        latent = normalise(self.q_a_norm, project(self.q_a_proj, x))
         query = project(self.q_b_proj, latent).reshape(*x.shape[:2], -1, config.head_dim)
-        return (
-            angles,
-            latent,
-            _normalize_and_rotate(config.rms_norm_eps, *varying_like((query, angles))),
-        )
+        query = _normalise_and_rotate(config.rms_norm_eps, *varying_like((query, angles)))
+        return angles, latent, query
 
     @jax.named_scope("window")
     def _window_rows(self, x: jax.Array, angles: jax.Array) -> jax.Array:
-        return rotate_last(self.kv_norm(project(self.kv_proj, x)), angles)
+        return rotate_last(normalise(self.kv_norm, project(self.kv_proj, x)), angles)
 
     def _window(self, shards: Shards, tokens: Tokens, angles: jax.Array) -> Keys:
         size = min(self.config.sliding_window, shards.layout.length)
@@ -208,48 +257,56 @@ class CompressedSparseAttention(AttentionLayer):
 
 def _aux(
     shards: Shards,
-    plan: AttentionPlan,
-    indexer: Any,
+    plan: IndexerPlan,
+    options: SparseMlaOptions,
+    vectors: IndexVectors,
     teacher: Teacher,
-    indices: Any,
+    indices: jax.Array | None,
     attended: Selection,
 ) -> AttentionAux:
     def lse_of(selection: Selection) -> jax.Array:
-        """The teacher's also covers the window and the sink."""
+        """Over compressed rows alone. The teacher's LSE also covers the window and the sink."""
         query, rows = lax.stop_gradient((teacher.query, teacher.kv))
-        return attend(shards, query, rows, selection, options=plan.attention)[1]
+        return attend(shards, query, rows, selection, options=options)[1]
 
-    loss = None if plan.loss is None else divergence(shards, indexer, teacher, attended, plan.loss)
-    whole = lse_of(attended) if plan.stage == "warmup" else None
-    captured = plan.captured(shards, lambda: lse_of(Selection(indices)), whole)
+    loss = captured = None
+    if plan.loss is not None:
+        loss = divergence(shards, vectors, teacher, attended, plan.loss)
+    if plan.stage == "warmup":
+        captured = plan.captured(shards, lambda: lse_of(Selection(indices)), lse_of(attended))
     return AttentionAux(indices, loss, captured)
 
 
+# Without the checkpoint, the reshaped output would be kept beside the attention's own.
 @jax.named_scope("o_a_proj")
-@jax.checkpoint  # Else the reshaped output is kept beside the one that the attention keeps.
+@jax.checkpoint
 def _project_groups(out: jax.Array, kernel: jax.Array) -> jax.Array:
     by_group = out.reshape(*out.shape[:2], kernel.shape[1], -1)
     return lax.collapse(project_groups(by_group, kernel), 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalize_and_rotate(epsilon: float, query: jax.Array, angles: jax.Array) -> jax.Array:
-    """Its gradient needs only its result, which the attention keeps anyway."""
+def _normalise_and_rotate(epsilon: float, query: jax.Array, angles: jax.Array) -> jax.Array:
+    """An RMS norm and a rotation. The gradient needs only the result, which is kept anyway."""
     return _query_forward(epsilon, query, angles)[0]
 
 
-def _query_forward(epsilon: float, query: jax.Array, angles: jax.Array) -> tuple[jax.Array, Any]:
+def _query_forward(
+    epsilon: float, query: jax.Array, angles: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     wide = query.astype(wide_type(query.dtype))
     factor = lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + epsilon)
     result = rotate_last(wide * factor, angles).astype(query.dtype)
     return result, (result, factor, angles)
 
 
-def _query_backward(epsilon: float, residuals: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+def _query_backward(
+    epsilon: float, residuals: tuple[jax.Array, ...], cotangent: jax.Array
+) -> tuple[jax.Array, None]:
     result, factor, angles = residuals
     unit, d_unit = result.astype(factor.dtype), cotangent.astype(factor.dtype)
     across = d_unit - unit * (d_unit * unit).mean(axis=-1, keepdims=True)
     return rotate_last(across * factor, -angles).astype(result.dtype), None
 
 
-_normalize_and_rotate.defvjp(_query_forward, _query_backward)
+_normalise_and_rotate.defvjp(_query_forward, _query_backward)

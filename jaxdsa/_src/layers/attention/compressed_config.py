@@ -64,7 +64,8 @@ class CompressedSparseAttentionConfig:
 
     def __post_init__(self) -> None:
         check_choice("layer_type", self.layer_type, PUBLISHED_RATIOS)
-        check_config(self, "head_dim", *["index_head_dim"] * self.has_indexer)
+        rotated = ["head_dim", "index_head_dim"] if self.has_indexer else ["head_dim"]
+        check_config(self, *rotated)
         if self.compress_ratio is not None:
             check_integer("compress_ratio", self.compress_ratio)
         if self.num_attention_heads % self.o_groups:
@@ -86,7 +87,7 @@ class CompressedSparseAttentionConfig:
     def v4_flash(cls, layer: int) -> Self:
         """Layers 0 and 1 have only a window; then sparse and heavily compressed ones take turns.
 
-        Layer 43 predicts a further token, and has only a window.
+        Layer 43 is for multi-token prediction, and has only a window.
         """
         return cls(
             layer_type=_published_type(layer, first_two=WINDOW, count=43),
@@ -98,7 +99,7 @@ class CompressedSparseAttentionConfig:
 
     @classmethod
     def v4_pro(cls, layer: int) -> Self:
-        """As `v4_flash`, but layers 0 and 1 are heavily compressed, and 61 predicts further."""
+        """As `v4_flash`, but layers 0 and 1 are heavily compressed, and the MTP layer is 61."""
         return dataclasses.replace(
             cls.v4_flash(layer),
             layer_type=_published_type(layer, first_two=HEAVY, count=61),
@@ -113,7 +114,9 @@ class CompressedSparseAttentionConfig:
 def _published_type(layer: int, *, first_two: LayerType, count: int) -> LayerType:
     if check_integer("layer", layer, minimum=0) >= count:
         return WINDOW
-    return first_two if layer < 2 else (SPARSE, HEAVY)[layer % 2]
+    if layer < 2:
+        return first_two
+    return HEAVY if layer % 2 else SPARSE
 
 
 def ratio_of(config: CompressedSparseAttentionConfig) -> int:

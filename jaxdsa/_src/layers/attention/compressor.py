@@ -1,7 +1,7 @@
 """DeepSeek-V4's compressor, and the indexer that ranks its rows."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,14 @@ from flax import nnx
 from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
-from jaxdsa._src.layers.attention.base import Tokens
 from jaxdsa._src.layers.attention.compressed_config import (
     SPARSE,
     CompressedSparseAttentionConfig,
     frequencies_of,
     ratio_of,
 )
-from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.layer import Tokens
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
 from jaxdsa._src.layers.indexer.modules import scaled_weights
 from jaxdsa._src.ops.indexer_loss.core import IndexVectors
@@ -30,11 +30,12 @@ from jaxdsa._src.sequence.rope import rope_angles, rotate_last
 class Pooling(NamedTuple):
     """Which tokens each of a rank's compressed rows pools. Arrays are [B, slots, ...]."""
 
-    halo: Any  # None in a cache.
-    places: jax.Array  # In the extended shard: the group before, if rows overlap, then its own.
+    # Where the tokens stand in the extended shard. If rows overlap, the group before comes first.
+    places: jax.Array
     inside: jax.Array  # False for the group before a document's first.
-    used: jax.Array
+    used: jax.Array  # False for a slot that holds no row.
     angles: jax.Array  # Of the first token of the row's own group.
+    halo: Halo | None = None  # It extends the shard. A cache has its own last tokens instead.
 
     @classmethod
     def of(
@@ -42,17 +43,14 @@ class Pooling(NamedTuple):
     ) -> "Pooling":
         span = groups.ratio * groups_in_a_row(config)
         halo, back = Halo(shards, span - 1), jnp.arange(span, dtype=jnp.int32)[None, None, ::-1]
-        place, in_document, position = (
-            take_rows(per_token, groups.last_slots)
-            for per_token in (
-                halo.places(),
-                shards.coordinates(tokens.segment_ids).position,
-                tokens.positions,
-            )
-        )
+        places, coordinates = halo.places(), shards.coordinates(tokens.segment_ids)
+        # These three are of each group's last token.
+        place = take_rows(places, groups.last_slots)
+        in_document = take_rows(coordinates.position, groups.last_slots)
+        position = take_rows(tokens.positions, groups.last_slots)
         inside = (back <= in_document[..., None]) | (back < groups.ratio)
         angles = rope_angles(position - (groups.ratio - 1), frequencies_of(config))
-        return cls(halo, place[..., None] - back, inside, groups.used, angles)
+        return cls(place[..., None] - back, inside, groups.used, angles, halo)
 
 
 class Compressor(nnx.Module):
@@ -63,13 +61,14 @@ class Compressor(nnx.Module):
     ) -> None:
         # With overlap, a token offers its first half to the next row and its second to its own.
         channels = width * groups_in_a_row(config)
-        self.kv_proj = parts.linear(f"{name}.kv_proj", config.hidden_size, channels)
-        self.gate_proj = parts.linear(f"{name}.gate_proj", config.hidden_size, channels)
+        self.kv_proj = parts.projection(f"{name}.kv_proj", config.hidden_size, channels)
+        self.gate_proj = parts.projection(f"{name}.gate_proj", config.hidden_size, channels)
         self.position_bias = parts.zeros(ratio_of(config), channels)
         self.kv_norm = parts.rms_norm(width)
 
     @jax.named_scope("compressor")
     def __call__(self, x: jax.Array, pooling: Pooling) -> jax.Array:
+        assert pooling.halo is not None
         values, gates = pooling.halo.extend(self.offers(x))
         return self.pool(values, gates, pooling)
 
@@ -84,20 +83,21 @@ class Compressor(nnx.Module):
 
 
 def groups_in_a_row(config: CompressedSparseAttentionConfig) -> int:
+    """How many groups one row pools. In the sparse layers, neighbouring rows overlap by one."""
     return 2 if config.layer_type == SPARSE else 1
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Else float32 copies of both are kept.
+# Without the checkpoint, float32 copies of the values and of the gates would be kept.
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def _pool(
     values: jax.Array, gates: jax.Array, bias: jax.Array, places: jax.Array, inside: jax.Array
 ) -> jax.Array:
     halves = places.shape[-1] // len(bias)
 
     def by_group(x: jax.Array) -> jax.Array:
-        pairs = zip(jnp.split(x, halves, axis=-1), jnp.split(places, halves, axis=-1), strict=True)
-        return jnp.concatenate([take_rows(*pair) for pair in pairs], axis=2).astype(
-            wide_type(x.dtype)
-        )
+        channels, tokens = jnp.split(x, halves, axis=-1), jnp.split(places, halves, axis=-1)
+        groups = [take_rows(channels[half], tokens[half]) for half in range(halves)]
+        return jnp.concatenate(groups, axis=2).astype(wide_type(x.dtype))
 
     logits = by_group(gates) + jnp.concatenate(jnp.split(bias, halves, axis=-1))[None, None]
     weights = jax.nn.softmax(jnp.where(inside[..., None], logits, -jnp.inf), axis=2)
@@ -105,22 +105,27 @@ def _pool(
 
 
 class CompressedIndexer(nnx.Module):
+    """A lightning indexer whose keys come from a compressor of its own."""
+
     def __init__(self, config: CompressedSparseAttentionConfig, parts: Parts) -> None:
         heads, self.dim = config.index_n_heads, config.index_head_dim
         self.compressor = Compressor(config, self.dim, parts, "indexer.compressor")
-        self.q_b_proj = parts.linear("indexer.q_b_proj", config.q_lora_rank, heads * self.dim)
-        self.weights_proj = parts.linear("indexer.weights_proj", config.hidden_size, heads)
+        self.q_b_proj = parts.projection("indexer.q_b_proj", config.q_lora_rank, heads * self.dim)
+        self.weights_proj = parts.projection("indexer.weights_proj", config.hidden_size, heads)
 
     @jax.named_scope("indexer")
     def __call__(
         self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, pooling: Pooling
     ) -> IndexVectors:
         x, query_latent = lax.stop_gradient((x, query_latent))
-        return self.with_keys(x, query_latent, angles, self.compressor(x, pooling))
+        keys = self.compressor(x, pooling)
+        query, weights = self.queries(x, query_latent, angles)
+        return IndexVectors(query, keys, weights)
 
-    def with_keys(
-        self, x: jax.Array, query_latent: jax.Array, angles: jax.Array, keys: jax.Array
-    ) -> IndexVectors:
+    def queries(
+        self, x: jax.Array, query_latent: jax.Array, angles: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The queries, and their heads' weights."""
         query = project(self.q_b_proj, query_latent).reshape(*x.shape[:2], -1, self.dim)
         weights = scaled_weights(project(self.weights_proj, x), self.dim)
-        return IndexVectors(rotate_last(query, angles), keys, weights)
+        return rotate_last(query, angles), weights

@@ -80,10 +80,6 @@ class GroupedQueryAttentionConfig:
         return self.indexer is not None
 
     @property
-    def stretch(self) -> Yarn | Llama3Scaling | None:
-        return self.rope_scaling
-
-    @property
     def rotary(self) -> Rotary:
         return Rotary(self.rotary_dim, self.rope_theta, self.rope_scaling, self.rope_amplitude)
 
@@ -150,12 +146,8 @@ class MultiHeadLatentAttentionConfig:
         return self.indexer is not None and not self.indexer.is_shared
 
     @property
-    def stretch(self) -> Yarn | None:
-        return self.yarn
-
-    @property
     def softmax_scale(self) -> float:
-        return latent_softmax_scale(self)
+        return latent_softmax_scale(self.qk_nope_head_dim + self.qk_rope_head_dim, self.yarn)
 
     @classmethod
     def deepseek_v3(cls) -> Self:

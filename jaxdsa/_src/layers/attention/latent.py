@@ -1,18 +1,33 @@
-"""Multi-head latent attention, dense or over an indexer's selection."""
+"""Multi-head latent attention, dense or over an indexer's selection.
+
+It has two forms with one result. Expanded heads have keys and values of their own, made from the
+latent. Absorbed queries have the matrices folded into them, and meet the latent itself.
+"""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
-from jaxdsa._src.layers.attention.base import AttentionPlan, Tokens
-from jaxdsa._src.layers.attention.indexed import IndexedLayer
-from jaxdsa._src.layers.common.cache import Appending, Slot
-from jaxdsa._src.layers.common.layer import AttentionAux, Parts
+from jaxdsa._src.layers.attention.base import AttentionLayer, AttentionPlan
+from jaxdsa._src.layers.attention.dense_config import MultiHeadLatentAttentionConfig
+from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig
+from jaxdsa._src.layers.common.cache import Appending, Cached, Slot
+from jaxdsa._src.layers.common.layer import AttentionAux, Tokens
+from jaxdsa._src.layers.common.norms import normalise
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import merged_kernel, project
-from jaxdsa._src.layers.indexer.selecting import Choice, index_slots
+from jaxdsa._src.layers.common.ranks import INPUTS_BY_HEAD, OUTPUTS_BY_HEAD, own_share
+from jaxdsa._src.layers.indexer.cache import indexer_slots
+from jaxdsa._src.layers.indexer.choice import Choice, choose, choose_in_cache
+from jaxdsa._src.layers.indexer.config import IndexerConfig
+from jaxdsa._src.layers.indexer.loss import aux_with_loss
+from jaxdsa._src.layers.indexer.modules import Indexer, new_indexer
+from jaxdsa._src.layers.indexer.plan import IndexerPlan
 from jaxdsa._src.ops.causal_attention.core import (
     DenseOptions,
     attend_densely,
@@ -24,20 +39,29 @@ from jaxdsa._src.ops.latent.core import attend_to_selection
 from jaxdsa._src.ops.latent.forms import LatentOptions
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.ops.remat import keeping_products
-from jaxdsa._src.ops.sparse_mla.core import SparseMlaOptions, attend
+from jaxdsa._src.ops.sparse_mla.core import SparseMlaOptions, attend, sparse_mla_options
 from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.blocks import listed_rows
 from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies, rotate_last
 from jaxdsa._src.sequence.selection import Selection
 
-# To expand a cached row costs about as much as so many absorbed queries.
+Config = TypeVar("Config", bound=MultiHeadLatentAttentionConfig | DeepSeekSparseAttentionConfig)
+
+# To expand a cached row costs about as much as to attend to it with so many absorbed queries.
 WORTH_EXPANDING = 128
-# A layer that selects expands its heads up to this width. Wider ones save little.
+# A layer that selects expands its heads only up to this width, since wider heads save little.
 _WIDEST_EXPANDED = 256
 
 
-class Latents(NamedTuple):
+class _Options(NamedTuple):
+    """Each is None if the call cannot take that form."""
+
+    absorbed: SparseMlaOptions | None
+    expanded: DenseOptions | None
+
+
+class _Latents(NamedTuple):
     """For one rank's tokens and heads. A row of `kv` is a latent, then a key's shared channels."""
 
     query_latent: jax.Array
@@ -46,130 +70,211 @@ class Latents(NamedTuple):
     maps: HeadMaps
 
     @property
-    def expand(self) -> Any:
-        """As `attend_densely` takes it."""
-        return jax.tree_util.Partial(HeadMaps.expand, self.maps)
+    def expand(self) -> Partial:
+        """From rows of `kv` to the heads' keys and values, as `attend_densely` takes it."""
+        return Partial(HeadMaps.expand, self.maps)
 
-    def attend_to(
-        self, shards: Shards, selection: Selection, options: SparseMlaOptions
+    def attend_absorbed(
+        self, shards: Shards, selection: Selection, options: _Options
     ) -> tuple[jax.Array, jax.Array]:
-        """The heads' values and the LSE, from absorbed queries."""
-        out, lse = attend(shards, self.maps.absorb(self.query), self.kv, selection, options=options)
+        """The heads' values and the LSE."""
+        assert options.absorbed is not None
+        query = self.maps.absorb(self.query)
+        out, lse = attend(shards, query, self.kv, selection, options=options.absorbed)
         return self.maps.values_of(out), lse
 
 
-class LatentLayer(IndexedLayer):
-    _SPLIT_BY_HEAD: ClassVar = {
-        **dict.fromkeys(["q_proj", "q_b_proj", "kv_b_proj", "gate_proj"], "_ H"),
-        **dict.fromkeys(["o_proj", "sinks"], "H"),
-    }
+class LatentAttention(AttentionLayer[Config, _Options]):
+    """All of `MultiHeadLatentAttention` and `DeepSeekSparseAttention`, but for their configs."""
 
-    def _add_projections(self, parts: Parts) -> None:
-        config = self.config
-        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
-        plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        if config.q_lora_rank is None:
-            self.q_proj = parts.linear("q_proj", hidden, heads * (plain + rotary))
-        else:
-            self.q_a_proj = parts.linear("q_a_proj", hidden, config.q_lora_rank)
-            self.q_a_layernorm = parts.rms_norm(config.q_lora_rank)
-            self.q_b_proj = parts.linear("q_b_proj", config.q_lora_rank, heads * (plain + rotary))
-        self.kv_a_proj_with_mqa = parts.linear("kv_a_proj_with_mqa", hidden, latent + rotary)
-        self.kv_a_layernorm = parts.rms_norm(latent)
-        self.kv_b_proj = parts.linear("kv_b_proj", latent, heads * (plain + value), "matrix")
-        self.o_proj = parts.linear("o_proj", heads * value, hidden)
-        if config.attn_output_gate:
-            self.gate_proj = parts.linear("gate_proj", hidden, heads * value)
-        if config.attention_sinks:
-            self.sinks = parts.zeros(heads)
+    SPLIT_BY_HEAD: ClassVar = {
+        **dict.fromkeys(["q_proj", "q_b_proj", "kv_b_proj", "gate_proj"], OUTPUTS_BY_HEAD),
+        "o_proj": INPUTS_BY_HEAD,
+        "sinks": "H",
+    }
+    indexer: Indexer | None
 
     @property
     def _norm_epsilon(self) -> float:
         return self.config.latent_norm_eps
 
     @property
-    def _widths(self) -> tuple[int, int]:
-        """Of a row of `kv`, and of its latent."""
-        return self.config.kv_lora_rank + self.config.qk_rope_head_dim, self.config.kv_lora_rank
+    def _indexer_config(self) -> IndexerConfig | None:
+        return self.config.indexer
 
     @property
-    def _head_widths(self) -> tuple[int, int]:
-        """Of a head's own key and value."""
-        return self.config.qk_nope_head_dim + self.config.qk_rope_head_dim, self.config.v_head_dim
+    def _key_width(self) -> int:
+        return self.config.kv_lora_rank + self.config.qk_rope_head_dim
 
-    def _dense_options(self, dtype: Any) -> DenseOptions | None:
-        if self.config.indexer is not None and max(self._head_widths) > _WIDEST_EXPANDED:
-            return None
-        (dim, value_dim), scale = self._head_widths, self.config.softmax_scale
-        return dense_options(dtype, dim, value_dim, scale, self.implementation, self.repeatable)
+    def _add_parts(self, parts: Parts) -> None:
+        config = self.config
+        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        queries = heads * (plain + rotary)
+        if config.q_lora_rank is None:
+            self.q_proj = parts.projection("q_proj", hidden, queries)
+        else:
+            self.q_a_proj = parts.projection("q_a_proj", hidden, config.q_lora_rank)
+            self.q_a_layernorm = parts.rms_norm(config.q_lora_rank)
+            self.q_b_proj = parts.projection("q_b_proj", config.q_lora_rank, queries)
+        self.kv_a_proj_with_mqa = parts.projection("kv_a_proj_with_mqa", hidden, latent + rotary)
+        self.kv_a_layernorm = parts.rms_norm(latent)
+        self.kv_b_proj = parts.projection("kv_b_proj", latent, heads * (plain + value), "matrix")
+        self.o_proj = parts.projection("o_proj", heads * value, hidden)
+        if config.attn_output_gate:
+            self.gate_proj = parts.projection("gate_proj", hidden, heads * value)
+        if config.attention_sinks:
+            self.sinks = parts.zeros(heads)
+        self.indexer = new_indexer(
+            config.indexer,
+            parts,
+            hidden_size=hidden,
+            latent_size=config.q_lora_rank or hidden,
+            rope_theta=config.rope_theta,
+            rope_scaling=config.yarn,
+        )
 
-    def _latent_options(self, plan: AttentionPlan, rows: jax.Array) -> LatentOptions:
-        # Dense attention visits whole tiles, which few queries or short lists would not fill.
-        fills_tiles = min(rows.shape[0] * rows.shape[1], rows.shape[2]) >= WORTH_EXPANDING
-        expands = fills_tiles and self.config.v_head_dim <= self.config.kv_lora_rank
-        dense = plan.dense.backend if plan.dense and expands else None
-        finds_targets = plan.loss and self.config.indexer.block_size == 1
-        loss = plan.loss.backend if plan.loss and finds_targets else None
-        return LatentOptions(plan.attention, dense, loss)
+    def _attention_options(self, dtype: DTypeLike, appends: bool) -> _Options:
+        config, absorbed, expanded = self.config, None, None
+        shared = config.softmax_scale, self.implementation, self.repeatable
+        if config.indexer is not None or appends:
+            absorbed = sparse_mla_options(dtype, self._key_width, config.kv_lora_rank, *shared)
+        key, value = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+        if config.indexer is None or max(key, value) <= _WIDEST_EXPANDED:
+            expanded = dense_options(dtype, key, value, *shared)
+        return _Options(absorbed, expanded)
 
     def _attend(
-        self, shards: Shards, tokens: Tokens, plan: AttentionPlan
+        self, shards: Shards, tokens: Tokens, plan: AttentionPlan[_Options]
     ) -> tuple[jax.Array, AttentionAux]:
-        x, ids = tokens.x, tokens.segment_ids
-        found = self._latents(shards, x, tokens.positions)
-        choice = self.config.indexer and Choice.of(self, shards, tokens, found.query_latent, plan)
-        absorbed, kv, rows = found.maps.absorb(found.query), found.kv, shards.visible_rows(ids)
-        visible = Selection(ranges=(rows,), longest_ranges=(shards.layout.length,))
-        attended = _listed(shards, choice) if plan.is_sparse else visible
-        if not plan.is_sparse and plan.dense is not None:
-            out, lse = attend_densely(
-                shards, found.query, kv, ids, expand=found.expand, options=plan.dense
-            )
-            teacher = Teacher(found.query, kv, lse, found.expand)
-        elif attended.indices is None or Exchange(shards, Keys(kv, attended)).in_parts:
-            out, lse = found.attend_to(shards, attended, plan.attention)
-            teacher = Teacher(absorbed, kv, lse)
-        else:
-            keys = Keys(kv, dataclasses.replace(visible, indices=attended.indices))
-            options = self._latent_options(plan, attended.indices)
-            out, lse, targets = attend_to_selection(shards, found.query, keys, found.maps, options)
-            teacher = Teacher(absorbed, kv, lse, log_targets=targets)
-            # Or XLA leaves this gradient for last, and holds `out` through the backward pass.
-            self.o_proj, out = lax.optimization_barrier((self.o_proj, out))
+        options, choice = plan.attention, None
+        latents = self._latents(shards, tokens.x, tokens.positions)
+        if plan.indexer is not None:
+            choice = choose(self.indexer, plan.indexer, shards, tokens, latents.query_latent)
+        out, teacher = self._attend_in_best_form(shards, tokens, latents, choice, options)
+        if choice is None:
+            return self._output(tokens.x, out, teacher.lse), AttentionAux()
 
         def selected_lse() -> jax.Array:
-            return lax.stop_gradient(found).attend_to(
-                shards, _listed(shards, choice), plan.attention
-            )[1]
+            stopped = lax.stop_gradient(latents)
+            return stopped.attend_absorbed(shards, _listed(shards, choice), options)[1]
 
-        aux = choice.aux(shards, plan, teacher, selected_lse) if choice else AttentionAux()
-        return self._output(x, out, lse), aux
+        aux = aux_with_loss(choice, shards, teacher, selected_lse)
+        return self._output(tokens.x, out, teacher.lse), aux
+
+    def _attend_in_best_form(
+        self,
+        shards: Shards,
+        tokens: Tokens,
+        latents: _Latents,
+        choice: Choice | None,
+        options: _Options,
+    ) -> tuple[jax.Array, Teacher]:
+        """The heads' values, and the attention as the indexer's loss sees it."""
+        query, kv, ids = latents.query, latents.kv, tokens.segment_ids
+        absorbed = latents.maps.absorb(query)  # XLA drops this product if no loss reads it.
+        length = shards.layout.length
+        visible = Selection(ranges=(shards.visible_rows(ids),), longest_ranges=(length,))
+
+        if choice is None or not choice.plan.is_sparse:
+            if options.expanded is None:
+                out, lse = latents.attend_absorbed(shards, visible, options)
+                return out, Teacher(absorbed, kv, lse)
+            out, lse = attend_densely(
+                shards, query, kv, ids, expand=latents.expand, options=options.expanded
+            )
+            return out, Teacher(query, kv, lse, latents.expand)
+
+        listed = _listed(shards, choice)
+        if Exchange(shards, Keys(kv, listed)).in_parts:  # To work in pieces needs all rows at once.
+            out, lse = latents.attend_absorbed(shards, listed, options)
+            return out, Teacher(absorbed, kv, lse)
+        keys = Keys(kv, dataclasses.replace(visible, indices=listed.indices))
+        by_piece = self._options_for_pieces(listed, choice.plan, options)
+        out, lse, targets = attend_to_selection(shards, query, keys, latents.maps, by_piece)
+        # Without the barrier, XLA leaves the gradient of `o_proj` for last, and so holds `out`
+        # through the whole backward pass.
+        self.o_proj, out = lax.optimization_barrier((self.o_proj, out))
+        return out, Teacher(absorbed, kv, lse, log_targets=targets)
+
+    def _options_for_pieces(
+        self, listed: Selection, plan: IndexerPlan, options: _Options
+    ) -> LatentOptions:
+        assert listed.indices is not None and options.absorbed is not None
+        (batch, tokens, slots), dense, loss = listed.indices.shape, None, None
+        # Dense attention visits whole tiles, which few queries or short lists would not fill.
+        fills_tiles = min(batch * tokens, slots) >= WORTH_EXPANDING
+        # An expanded piece keeps its output in the room of an absorbed one.
+        fits = self.config.v_head_dim <= self.config.kv_lora_rank
+        if options.expanded is not None and fills_tiles and fits:
+            dense = options.expanded.backend
+        if plan.loss is not None and plan.config.block_size == 1:
+            loss = plan.loss.backend
+        return LatentOptions(options.absorbed, dense, loss)
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
-        return {"latents": Slot.of_rows(capacity, self._widths[0])} | index_slots(self, capacity)
-
-    def _plan_to_append(self, dtype: Any, *, selects: bool) -> AttentionPlan:
-        plan = super()._plan_to_append(dtype, selects=selects)
-        return plan._replace(attention=self._sparse_options(dtype))
+        of_indexer = indexer_slots(self.indexer, self.config.indexer, capacity)
+        return {"latents": Slot.of_rows(capacity, self._key_width), **of_indexer}
 
     def _append(
-        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
-    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
-        found, aux = self._latents(shards, x, new.positions), AttentionAux()
-        found = found._replace(kv=new.written(cached["latents"], found.kv))
-        cached, rows = cached | {"latents": found.kv}, found.kv.shape[1]
-        attended = Selection(ranges=(new.visible(rows),), longest_ranges=(rows,))
-        if self.config.indexer is not None:
-            inputs = x, found.query_latent, indices
-            choice, cached = Choice.in_cache(self, shards, inputs, new, cached, plan)
-            aux = AttentionAux(choice.indices if self._uses_indexer else None)
-            attended = _listed(shards, choice) if plan.is_sparse else attended
-        if plan.is_sparse or plan.dense is None or x.shape[1] < WORTH_EXPANDING:
-            out, lse = found.attend_to(shards, attended, plan.attention)
+        self,
+        shards: Shards,
+        x: jax.Array,
+        new: Appending,
+        indices: jax.Array | None,
+        cached: Cached,
+        plan: AttentionPlan[_Options],
+    ) -> tuple[jax.Array, AttentionAux, Cached]:
+        options, choice = plan.attention, None
+        latents = self._latents(shards, x, new.positions)
+        latents = latents._replace(kv=new.written(cached["latents"], latents.kv))
+        cached, rows = cached | {"latents": latents.kv}, latents.kv.shape[1]
+        visible = new.visible(rows)
+        if plan.indexer is not None:
+            choice, cached = choose_in_cache(
+                self.indexer, plan.indexer, shards, x, latents.query_latent, indices, new, cached
+            )
+        if choice is not None and choice.plan.is_sparse:
+            out, lse = latents.attend_absorbed(shards, _listed(shards, choice), options)
+        elif options.expanded is None or x.shape[1] < WORTH_EXPANDING:
+            everything = Selection(ranges=(visible,), longest_ranges=(rows,))
+            out, lse = latents.attend_absorbed(shards, everything, options)
         else:
-            key, value = found.expand(found.kv)
-            out, lse = attend_to_cache(found.query, key, value, attended.ranges[0], plan.dense)
+            key, value = latents.expand(latents.kv)
+            out, lse = attend_to_cache(latents.query, key, value, visible, options.expanded)
+        aux = AttentionAux() if choice is None else choice.aux
         return self._output(x, out, lse), aux, cached
+
+    def _latents(self, shards: Shards, x: jax.Array, positions: jax.Array) -> _Latents:
+        config, angles = self.config, None
+        if config.rope_theta is not None:
+            frequencies = rope_frequencies(config.qk_rope_head_dim, config.rope_theta, config.yarn)
+            angles = rope_angles(positions, frequencies)
+        maps = self._head_maps(shards, x.dtype)
+        if config.q_lora_rank is None:
+            query_latent, query = x, project(self.q_proj, x)
+        else:
+            query_latent = project(self.q_a_proj, x)
+            query_latent = keeping_products(normalise, self.q_a_layernorm, query_latent)
+            query = project(self.q_b_proj, query_latent)
+        query = rotate_last(query.reshape(*x.shape[:2], *maps.key.shape[1:]), angles)
+        row = project(self.kv_a_proj_with_mqa, x)
+        latent, shared = jnp.split(row, [config.kv_lora_rank], axis=-1)
+        latent = keeping_products(normalise, self.kv_a_layernorm, latent)
+        kv = jnp.concatenate([latent, rotate_last(shared, angles)], axis=-1)
+        return _Latents(query_latent, query, kv, maps)
+
+    def _head_maps(self, shards: Shards, dtype: DTypeLike) -> HeadMaps:
+        config, matrix = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)
+        plain, rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
+        width = plain + config.v_head_dim
+        heads = own_share(self, shards, "heads", config.num_attention_heads, width, matrix.shape[1])
+        key_map, value_map = jnp.split(matrix.reshape(-1, heads, width), [plain], axis=-1)
+        # The shared channels reach each head's key through an identity in its matrix. To join
+        # them on after the product would copy the keys of all heads.
+        identity = jnp.pad(jnp.eye(rotary, dtype=dtype), ((len(matrix), 0), (plain, 0)))
+        key_map = jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + identity[:, None]
+        return HeadMaps(key_map, value_map)
 
     def _output(self, x: jax.Array, out: jax.Array, lse: jax.Array) -> jax.Array:
         if self.config.attention_sinks:
@@ -178,37 +283,17 @@ class LatentLayer(IndexedLayer):
             out *= jax.nn.sigmoid(project(self.gate_proj, x)).reshape(out.shape)
         return project(self.o_proj, lax.collapse(out, 2).astype(x.dtype))
 
-    def _latents(self, shards: Shards, x: jax.Array, positions: jax.Array) -> Latents:
-        config, angles = self.config, None
-        if config.rope_theta is not None:
-            frequencies = rope_frequencies(config.qk_rope_head_dim, config.rope_theta, config.yarn)
-            angles = rope_angles(positions, frequencies)
-        key_map, value_map = self._head_maps(shards, x.dtype)
-        if config.q_lora_rank is None:
-            query_latent, query = x, project(self.q_proj, x)
-        else:
-            query_latent = _normalised(self.q_a_layernorm, project(self.q_a_proj, x))
-            query = project(self.q_b_proj, query_latent)
-        query = rotate_last(query.reshape(*x.shape[:2], *key_map.shape[1:]), angles)
-        latent, shared = jnp.split(project(self.kv_a_proj_with_mqa, x), [len(value_map)], axis=-1)
-        latent = _normalised(self.kv_a_layernorm, latent)
-        kv = jnp.concatenate([latent, rotate_last(shared, angles)], axis=-1)
-        return Latents(query_latent, query, kv, HeadMaps(key_map, value_map))
 
-    def _head_maps(self, shards: Shards, dtype: Any) -> tuple[jax.Array, jax.Array]:
-        config, maps = self.config, merged_kernel("kv_b_proj", self.kv_b_proj).astype(dtype)
-        plain, rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
-        width = plain + config.v_head_dim
-        heads = self._own_share(shards, "heads", config.num_attention_heads, width, maps.shape[1])
-        key_map, value_map = jnp.split(maps.reshape(-1, heads, width), [plain], axis=-1)
-        # The shared channels pass through an identity: joining them on would copy all heads.
-        passing = jnp.pad(jnp.eye(rotary, dtype=dtype), ((len(maps), 0), (plain, 0)))
-        return jnp.pad(key_map, ((0, rotary), (0, 0), (0, rotary))) + passing[:, None], value_map
+class MultiHeadLatentAttention(LatentAttention[MultiHeadLatentAttentionConfig]):
+    """The attention of DeepSeek-V3, and the full attention of Kimi Linear.
 
+    It takes a `MultiHeadLatentAttentionConfig`, and is used as `GroupedQueryAttention` is. Only the
+    latent is kept for the backward pass, and under `cp` only the latent travels.
+    """
 
-def _normalised(norm: Any, x: jax.Array) -> jax.Array:
-    return keeping_products(type(norm).__call__, norm, x)
+    CONFIG = MultiHeadLatentAttentionConfig
 
 
 def _listed(shards: Shards, choice: Choice) -> Selection:
+    """The selected tokens, as one list that all heads share."""
     return Selection(listed_rows(choice.rows(shards))[:, :, 0])

@@ -1,10 +1,10 @@
 """The attention layer of DeepSeek-V3.2 and GLM-5."""
 
-from jaxdsa._src.layers.attention.latent import LatentLayer
+from jaxdsa._src.layers.attention.latent import LatentAttention
 from jaxdsa._src.layers.attention.sparse_config import DeepSeekSparseAttentionConfig
 
 
-class DeepSeekSparseAttention(LatentLayer):
+class DeepSeekSparseAttention(LatentAttention[DeepSeekSparseAttentionConfig]):
     """Multi-head latent attention, in absorbed form, over the keys that an indexer selects.
 
     The input is the block's normalised one, and the residual connection is yours to add. The
@@ -13,7 +13,7 @@ class DeepSeekSparseAttention(LatentLayer):
 
     Args:
       config: The sizes.
-      dtype: Of the computation; by default that of the input and the parameters together.
+      dtype: Of the computation; by default that of the input and the matrices together.
         The kernels need bfloat16 or float16.
       param_dtype: Of the parameters.
       cp: With it, all token arrays are stored in its layout.
@@ -28,5 +28,4 @@ class DeepSeekSparseAttention(LatentLayer):
       rngs: For the initial weights.
     """
 
-    config: DeepSeekSparseAttentionConfig
-    _CONFIG = DeepSeekSparseAttentionConfig
+    CONFIG = DeepSeekSparseAttentionConfig

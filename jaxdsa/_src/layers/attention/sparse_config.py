@@ -1,7 +1,7 @@
 """The sizes of a DeepSeek Sparse Attention layer, and those of the published models."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Protocol, Self
 
 from jaxdsa._src.base.checks import check_integer, check_sizes
 from jaxdsa._src.layers.indexer.config import LatentIndexerConfig
@@ -57,7 +57,7 @@ class DeepSeekSparseAttentionConfig:
 
     @property
     def softmax_scale(self) -> float:
-        return latent_softmax_scale(self)
+        return latent_softmax_scale(self.qk_nope_head_dim + self.qk_rope_head_dim, self.yarn)
 
     @property
     def indexer(self) -> LatentIndexerConfig:
@@ -95,25 +95,37 @@ class DeepSeekSparseAttentionConfig:
     def glm_5_2(cls, layer: int) -> Self:
         """Layers 0, 1, 2, 6, 10, ... have an indexer; the others reuse the latest selection.
 
-        Layer 78 predicts a further token, and has an indexer too.
+        Layer 78 is for multi-token prediction, and has an indexer too.
         """
         selects = owns_indexer(check_integer("layer", layer, minimum=0), frequency=4, offset=3)
         return dataclasses.replace(cls.glm_5(), rope_theta=8e6, has_indexer=selects)
 
 
-def latent_softmax_scale(config: Any) -> float:
-    """From a head's width before absorption."""
-    factor = 1.0 if config.yarn is None else config.yarn.logit_factor
-    return factor * (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+def latent_softmax_scale(key_width: int, yarn: Yarn | None) -> float:
+    """The scale follows a head's own width, even where its query is absorbed."""
+    factor = 1.0 if yarn is None else yarn.logit_factor
+    return factor * key_width**-0.5
 
 
 def owns_indexer(layer: int, *, frequency: int, offset: int) -> bool:
     return max(layer + 1 - offset, 0) % frequency == 0
 
 
-def check_config(config: Any, *rotated_widths: str) -> None:
+class _RotatingConfig(Protocol):
+    @property
+    def qk_rope_head_dim(self) -> int: ...
+
+    @property
+    def rope_theta(self) -> float | None: ...
+
+    @property
+    def yarn(self) -> Yarn | None: ...
+
+
+def check_config(config: _RotatingConfig, *rotated_widths: str) -> None:
     """Checks the sizes, and that the rotary channels fit in the fields named."""
-    check_sizes(config, *["qk_rope_head_dim"] * (config.rope_theta is None))
+    may_be_zero = ["qk_rope_head_dim"] if config.rope_theta is None else []
+    check_sizes(config, *may_be_zero)
     if not isinstance(config.yarn, Yarn | None):
         raise ValueError(f"yarn must be a jaxdsa.nnx.Yarn or None, got {config.yarn!r}.")
     for name in rotated_widths:

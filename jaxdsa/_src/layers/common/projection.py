@@ -22,13 +22,6 @@ Tree = TypeVar("Tree")
 # Its layer calls a projection, or takes its matrix in the computation's type, or in float32.
 Use = Literal["call", "matrix", "float32_matrix"]
 
-# Patterns of `run_sharded` for a projection's parameters, by that of its kernel: its outputs are
-# split by head, or its inputs. With the latter, every device would add a bias.
-_SPLITS = {
-    "_ H": {"kernel": "_ H", "lora_a": "", "lora_b": "_ H", "bias": "H"},
-    "H": {"kernel": "H", "lora_a": "H", "lora_b": ""},
-}
-
 
 class Projection(nnx.Linear):
     """A matrix with no bias. In a stack of layers or of experts, the kernel has leading axes."""
@@ -94,7 +87,7 @@ class Adapter(nnx.LoRA):
         )
         self.scale, self.shares_with = float(scale), shares_with
         if shares_with is not None:
-            self.lora_a = nnx.data(None)
+            self.lora_a = nnx.data(cast(nnx.LoRAParam, None))
 
     def factors(self) -> tuple[jax.Array, jax.Array]:
         """Their product is the whole update. The scale is applied before anything is rounded."""
@@ -217,16 +210,3 @@ def beside_a_copy(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.
         return apply(x)
     pair = lax.optimization_barrier(x.repeat(2, axis=1))
     return lax.optimization_barrier(apply(pair))[:, :1]
-
-
-def split_of(path: list[str], pattern: str) -> str:
-    """The pattern of the parameter at `path`, from that of the submodule that holds it."""
-    return _SPLITS[pattern].get(path[-1], "") if path[1:] and pattern in _SPLITS else pattern
-
-
-def check_split(path: list[str], pattern: str) -> None:
-    if path[1:] and pattern in _SPLITS and path[-1] not in _SPLITS[pattern]:
-        raise ValueError(
-            f"{'.'.join(path)} cannot be split by head. Make {path[0]} an nnx.Linear, "
-            "nnx.LoRALinear or nnx.LoRA with no bias, or leave the heads whole."
-        )

@@ -1,8 +1,8 @@
 """Several residual streams [B, T, n, hidden], read and written anew for each token."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,28 @@ from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.checks import check_integer, check_sizes
-from jaxdsa._src.layers.common.layer import Parts, ZeroCenteredNorm
+from jaxdsa._src.layers.common.norms import ZeroCenteredNorm
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
 
-Read = tuple[jax.Array, Callable[[jax.Array], jax.Array]]  # An input, and the way from its result.
+# The input of a block's attention or MLP, and the function that adds its result to the streams.
+Read = tuple[jax.Array, Callable[[jax.Array], jax.Array]]
 
 
-def read_residual(connection: Any, x: jax.Array) -> Read:
+class Connection(nnx.Module):
+    """Between the streams and a block's attention, its MLP, or the model's head."""
+
+    @abc.abstractmethod
+    def read(self, streams: jax.Array) -> Read: ...
+
+
+def read_residual(connection: Connection | None, x: jax.Array) -> Read:
     """Without a connection, x is one plain stream."""
     if connection is None:
         return x, lambda y: x + y
-    if jax.sharding.get_abstract_mesh().explicit_axes:  # Those may split tokens and weights alike.
-        connection = jax.tree.map(lambda weight: jax.reshard(weight, jax.P()), connection)
+    # One Explicit axis may split both the tokens and the weights, which a product would refuse.
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return jax.tree.map(lambda weight: jax.reshard(weight, jax.P()), connection).read(x)
     return connection.read(x)
 
 
@@ -46,14 +56,13 @@ class StreamsConfig:
 
     def __post_init__(self) -> None:
         check_sizes(self)
-        check_integer(
-            "hc_sinkhorn_iters", 1 if self.hc_sinkhorn_iters is None else self.hc_sinkhorn_iters
-        )
+        if self.hc_sinkhorn_iters is not None:
+            check_integer("hc_sinkhorn_iters", self.hc_sinkhorn_iters)
 
-    def new(self, parts: Parts, *, only_reads: bool = False) -> nnx.Module:
+    def new(self, parts: Parts, *, only_reads: bool = False) -> Connection:
         if only_reads and self.ends_in_mean:
             return MeanOfStreams()
-        return HyperConnection(self, parts.param_dtype, parts.rngs, only_reads)
+        return HyperConnection(self, parts, only_reads)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,25 +76,27 @@ class GatedStreamsConfig:
     def __post_init__(self) -> None:
         check_sizes(self)
 
-    def new(self, parts: Parts, *, only_reads: bool = False) -> nnx.Module:
+    def new(self, parts: Parts, *, only_reads: bool = False) -> Connection:
         return GatedResidual(self, parts, only_reads)
 
 
-class MeanOfStreams(nnx.Module):
-    def read(self, streams: jax.Array) -> tuple[jax.Array, None]:
-        return streams.mean(axis=2), None
+class MeanOfStreams(Connection):
+    def read(self, streams: jax.Array) -> Read:
+        return streams.mean(axis=2), lambda y: streams + y[:, :, None]
 
 
-class GatedResidual(nnx.Module):
+class GatedResidual(Connection):
     """The mean of the normalised streams, with a gate for each channel. Streams do not mix."""
 
     def __init__(self, config: GatedStreamsConfig, parts: Parts, only_reads: bool) -> None:
         width, rank = config.hc_mult * config.hidden_size, config.hc_lowrank
         self.hc_norm = ZeroCenteredNorm(parts.zeros(width), parts.epsilon)
-        self.input_mix_weight_down = parts.linear("input_mix_weight_down", width, rank)
-        self.input_mix_weight_up = parts.linear("input_mix_weight_up", rank, width)
+        self.input_mix_weight_down = parts.projection("input_mix_weight_down", width, rank)
+        self.input_mix_weight_up = parts.projection("input_mix_weight_up", rank, width)
         if not only_reads:
-            self.block_inject_weight = parts.linear("block_inject_weight", width, config.hc_mult)
+            self.block_inject_weight = parts.projection(
+                "block_inject_weight", width, config.hc_mult
+            )
 
     def read(self, streams: jax.Array) -> Read:
         units, count = self.hc_norm(streams), streams.shape[2]
@@ -100,16 +111,24 @@ class GatedResidual(nnx.Module):
         return (gates * units).mean(axis=2), write
 
 
-class HyperConnection(nnx.Module):
-    def __init__(
-        self, config: StreamsConfig, param_dtype: Any, rngs: nnx.Rngs, only_reads: bool = False
-    ) -> None:
+class HyperConnection(Connection):
+    """One product gives three parts: the weights to read with, to write with, and to mix with.
+
+    `fn` is stored as in the checkpoints, [out, in], and its product is always in float32.
+    """
+
+    def __init__(self, config: StreamsConfig, parts: Parts, only_reads: bool) -> None:
         self.config, count = config, config.hc_mult
-        mixes, width = config.hc_sinkhorn_iters is not None, count * config.hidden_size
-        outputs = count if only_reads else (2 + count * mixes) * count
-        self.fn = nnx.Param(0.02 * jax.random.normal(rngs.params(), (outputs, width), param_dtype))
-        self.base = nnx.Param(jnp.zeros(outputs, param_dtype))
-        self.scale = nnx.Param(jnp.ones(1 if only_reads else 2 + mixes, param_dtype))
+        if only_reads:
+            sizes = [count]
+        elif config.hc_sinkhorn_iters is None:
+            sizes = [count, count]
+        else:
+            sizes = [count, count, count * count]
+        shape, dtype = (sum(sizes), count * config.hidden_size), parts.param_dtype
+        self.fn = nnx.Param(0.02 * jax.random.normal(parts.rngs.params(), shape, dtype))
+        self.base = parts.zeros(sum(sizes))
+        self.scale = nnx.Param(jnp.ones(len(sizes), dtype))
 
     def read(self, streams: jax.Array) -> Read:
         config, count = self.config, self.config.hc_mult
@@ -137,7 +156,7 @@ class HyperConnection(nnx.Module):
         return (shares[..., None] * wide).sum(axis=2).astype(streams.dtype), write
 
     def _doubly_stochastic(self, logits: jax.Array, steps: int) -> jax.Array:
-        """Nearly so, by Sinkhorn's iteration."""
+        """Sinkhorn's iteration, which brings the sums of rows and of columns near 1."""
 
         def unit_sums(x: jax.Array, axis: int) -> jax.Array:
             return x / (x.sum(axis=axis, keepdims=True) + self.config.hc_eps)

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend
-from jaxdsa._src.layers.common.layer import Parts
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.ops.elementwise.core import convolve
 
 

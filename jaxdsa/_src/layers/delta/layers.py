@@ -1,19 +1,33 @@
 """The layers of the gated delta rule: Gated DeltaNet and Kimi Delta Attention."""
 
+import abc
 import math
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.contracts.gated_delta_rule import DeltaOptions, GatedDeltaRuleBackend
-from jaxdsa._src.layers.common.cache import Appending, CachingLayer, Slot
-from jaxdsa._src.layers.common.head_norms import normalise_heads
-from jaxdsa._src.layers.common.layer import AttentionAux, KernelMetadata, Parts
+from jaxdsa._src.layers.common.cache import Appending, Cache, Cached, CacheKeeper, Lengths, Slot
+from jaxdsa._src.layers.common.layer import (
+    AttentionAux,
+    check_config_type,
+    check_input,
+    type_of_matrices,
+)
+from jaxdsa._src.layers.common.norms import normalise_heads
+from jaxdsa._src.layers.common.parts import KernelMetadata, Parts
 from jaxdsa._src.layers.common.projection import fanned_out, project
+from jaxdsa._src.layers.common.ranks import (
+    INPUTS_BY_HEAD,
+    OUTPUTS_BY_HEAD,
+    call_on_ranks,
+    own_share,
+)
 from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from jaxdsa._src.layers.delta.convolution import ShortConvolution
 from jaxdsa._src.ops.gated_delta_rule.core import delta_backend, recur
@@ -23,55 +37,71 @@ from jaxdsa._src.parallel.halo import Halo
 from jaxdsa._src.parallel.relayout import in_whole_pieces
 from jaxdsa._src.parallel.shards import Shards
 
+Config = TypeVar("Config", bound=GatedDeltaNetConfig | KimiDeltaAttentionConfig)
+
 _SHARED_SPLITS = {
-    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "b_proj"], "_ H"),
+    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "b_proj"], OUTPUTS_BY_HEAD),
     **dict.fromkeys(["q_conv1d", "k_conv1d", "v_conv1d"], "_ _ H"),
-    **dict.fromkeys(["A_log", "dt_bias", "o_proj"], "H"),
+    **dict.fromkeys(["A_log", "dt_bias"], "H"),
+    "o_proj": INPUTS_BY_HEAD,
 }
 
 
-class _Sizes(NamedTuple):
+class _DeltaSizes(NamedTuple):
+    """What the two configs call by different names."""
+
     key_heads: int
     heads: int
     key_dim: int
     value_dim: int
-    taps: int
-    decays: int  # In a head.
+    taps: int  # Of the short convolution.
+    decays_per_head: int
     lower_bound: float | None
     output_activation: Literal["silu", "sigmoid"]
 
 
-class DeltaLayer(CachingLayer):
+class _WithHalo(NamedTuple):
+    """The tokens that the convolutions read: each piece of a row, after `taps - 1` earlier ones."""
+
+    x: jax.Array | None  # None if all the earlier tokens are padding.
+    segment_ids: jax.Array
+
+
+class DeltaLayer(nnx.Module, Generic[Config]):
     """A subclass has the projections of the decay and of the output's gate."""
+
+    CONFIG: ClassVar[type]
+    SPLIT_BY_HEAD: ClassVar[dict[str, str]]
 
     def __init__(
         self,
-        config: Any,
+        config: Config,
         *,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         cp: ContextParallel | None = None,
         implementation: Implementation | None = None,
         kernel_metadata: KernelMetadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(config, dtype, cp, implementation)
+        check_config_type(config, self.CONFIG)
+        self.config, self.dtype, self.cp, self.implementation = config, dtype, cp, implementation
         parts = Parts(dtype, param_dtype, rngs, kernel_metadata or {}, config.rms_norm_eps)
         sizes, hidden = self._sizes, config.hidden_size
         keys, values = sizes.key_heads * sizes.key_dim, sizes.heads * sizes.value_dim
-        self.q_proj = parts.linear("q_proj", hidden, keys)
-        self.k_proj = parts.linear("k_proj", hidden, keys)
-        self.v_proj = parts.linear("v_proj", hidden, values)
+        self.q_proj = parts.projection("q_proj", hidden, keys)
+        self.k_proj = parts.projection("k_proj", hidden, keys)
+        self.v_proj = parts.projection("v_proj", hidden, values)
         self.q_conv1d = ShortConvolution(sizes.taps, keys, parts)
         self.k_conv1d = ShortConvolution(sizes.taps, keys, parts)
         self.v_conv1d = ShortConvolution(sizes.taps, values, parts)
-        self.b_proj = parts.linear("b_proj", hidden, sizes.heads)
-        self.A_log, self.dt_bias = (
-            nnx.Param(x.astype(param_dtype)) for x in _initial_gate(sizes, rngs)
-        )
+        self.b_proj = parts.projection("b_proj", hidden, sizes.heads)
+        a_log, dt_bias = _initial_gate(sizes, rngs)
+        self.A_log = nnx.Param(a_log.astype(param_dtype))
+        self.dt_bias = nnx.Param(dt_bias.astype(param_dtype))
         self._add_gates(parts)
         self.o_norm = parts.rms_norm(sizes.value_dim)
-        self.o_proj = parts.linear("o_proj", values, hidden)
+        self.o_proj = parts.projection("o_proj", values, hidden)
         parts.check_metadata_was_used()
 
     def __call__(
@@ -90,51 +120,75 @@ class DeltaLayer(CachingLayer):
           positions: [B, T]. Not used, so that a model can call all its layers alike.
           document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
         """
-        self._check_input(x, positions)
-        return self._on_all_ranks(x, segment_ids, None, document_offsets, self._backend)
+        check_input(x, self.config.hidden_size, positions)
+        dtype = self.dtype or type_of_matrices(self, x)
+        work, backend = type(self)._on_one_rank, self._backend(dtype)
+        return call_on_ranks(
+            work, self, x.astype(dtype), segment_ids, None, document_offsets, backend
+        )
 
-    def _backend(self, dtype: Any) -> GatedDeltaRuleBackend[Any]:
-        return delta_backend(dtype, self._sizes.key_dim, self._sizes.value_dim, self.implementation)
+    def init_cache(
+        self, batch: int, capacity: int, *, dtype: DTypeLike | None = None
+    ) -> Cache[Cached]:
+        """An empty cache, as the attention layers make. Its size does not grow with `capacity`."""
+        return self._caches.empty(batch, capacity, dtype or self.dtype or type_of_matrices(self))
+
+    def extend(
+        self, x: jax.Array, cache: Cache[Cached], lengths: Lengths = None
+    ) -> tuple[jax.Array, AttentionAux, Cache[Cached]]:
+        """Appends tokens to each row's one document, as `DeepSeekSparseAttention.extend` does."""
+        check_input(x, self.config.hidden_size)
+        dtype = self.dtype or type_of_matrices(self, x)
+        return self._caches.extend(x, cache, lengths, None, dtype, self._backend(dtype))
 
     @property
-    def _sizes(self) -> _Sizes:
-        raise NotImplementedError
+    def _caches(self) -> CacheKeeper:
+        return CacheKeeper(self, self._slots, type(self)._append)
 
-    def _add_gates(self, parts: Parts) -> None:
-        raise NotImplementedError
-
-    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        """The decay's raw input, as `DecayGate` takes it, and from `copy` the output gate's."""
-        raise NotImplementedError
+    def _backend(self, dtype: DTypeLike) -> GatedDeltaRuleBackend:
+        return delta_backend(dtype, self._sizes.key_dim, self._sizes.value_dim, self.implementation)
 
     def _on_one_rank(
-        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: None, plan: Any
+        self,
+        shards: Shards,
+        x: jax.Array,
+        segment_ids: jax.Array,
+        per_token: None,
+        backend: GatedDeltaRuleBackend,
     ) -> tuple[jax.Array, AttentionAux]:
-        # The input is the narrowest array, so it changes layout and lends its halo.
+        # The input is narrower than its projections, so it is what travels between the ranks.
         shards, there, back = in_whole_pieces(shards)
         x, segment_ids = there(x), there(segment_ids)
         # On one rank the halo is only padding, and to join it on would copy x.
-        lent = None if shards.axis is None else x, segment_ids
-        extended = Halo(shards, self._sizes.taps - 1).extend_pieces(lent)
-        return back(self._mix(shards, x, segment_ids, extended, None, plan)[0]), AttentionAux()
+        with_halo = _WithHalo(None if shards.axis is None else x, segment_ids)
+        with_halo = Halo(shards, self._sizes.taps - 1).extend_pieces(with_halo)
+        y, _ = self._mix(shards, x, segment_ids, with_halo, None, backend)
+        return back(y), AttentionAux()
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
         sizes = self._sizes
         return {
             "state": Slot((sizes.heads, sizes.key_dim, sizes.value_dim), "B H", is_wide=True),
-            "tail": Slot((sizes.taps - 1, self.config.hidden_size)),  # Of inputs, being narrowest.
+            # The last inputs, for the convolutions. They are narrower than their projections.
+            "tail": Slot((sizes.taps - 1, self.config.hidden_size)),
         }
 
-    def _plan_to_append(self, dtype: Any, *, selects: bool) -> GatedDeltaRuleBackend[Any]:
-        return self._backend(dtype)
-
     def _append(
-        self, shards: Shards, x: jax.Array, new: Appending, indices: Any, cached: Any, plan: Any
-    ) -> tuple[jax.Array, AttentionAux, dict[str, jax.Array]]:
-        (extended, tail), ids = new.joined(cached["tail"], x), new.real.astype(jnp.int32)
-        happened = new.before + jnp.arange(-tail.shape[1], 0)[None] >= 0
-        both = extended, jnp.concatenate([happened.astype(jnp.int32), ids], axis=1)
-        y, state = self._mix(shards, x, ids, both, cached["state"], plan)
+        self,
+        shards: Shards,
+        x: jax.Array,
+        new: Appending,
+        indices: None,
+        cached: Cached,
+        backend: GatedDeltaRuleBackend,
+    ) -> tuple[jax.Array, AttentionAux, Cached]:
+        extended, tail = new.joined(cached["tail"], x)
+        segment_ids = new.real.astype(jnp.int32)
+        tail_is_real = new.before + jnp.arange(-tail.shape[1], 0)[None] >= 0
+        extended_ids = jnp.concatenate([tail_is_real.astype(jnp.int32), segment_ids], axis=1)
+        with_halo = _WithHalo(extended, extended_ids)
+        y, state = self._mix(shards, x, segment_ids, with_halo, cached["state"], backend)
+        assert state is not None
         return y, AttentionAux(), {"state": state, "tail": tail}
 
     def _mix(
@@ -142,44 +196,67 @@ class DeltaLayer(CachingLayer):
         shards: Shards,
         x: jax.Array,
         segment_ids: jax.Array,
-        with_halo: Any,
-        state: Any,
-        plan: Any,
-    ) -> tuple[jax.Array, Any]:
-        """The output, and the last state if a first is given."""
-        sizes, held = self._sizes, jax.eval_shape(lambda x: self.k_proj(x), x).shape[-1]
-        key_heads = self._own_share(shards, "key heads", sizes.key_heads, sizes.key_dim, held)
-        heads, (extended, extended_ids) = key_heads * sizes.heads // sizes.key_heads, with_halo
-        copies = fanned_out(x, 6 if extended is None else 3)
-        inputs = iter(copies[3:] or fanned_out(extended, 3))
-        query, key, value = (
-            convolve(project(projection, next(inputs)), extended_ids, plan.elementwise).reshape(
-                *x.shape[:2], count, -1
-            )
-            for projection, convolve, count in (
-                (self.q_proj, self.q_conv1d, key_heads),
-                (self.k_proj, self.k_conv1d, key_heads),
-                (self.v_proj, self.v_conv1d, heads),
-            )
-        )
-        decay, output_gate = self._gates(copies[0], copies[1], heads)
-        beta = jax.nn.sigmoid(project(self.b_proj, copies[2]).astype(wide_type(x.dtype)))
+        with_halo: _WithHalo,
+        state: jax.Array | None,
+        backend: GatedDeltaRuleBackend,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The output, and the last state if a first one is given."""
+        sizes = self._sizes
+        held = jax.eval_shape(lambda x: project(self.k_proj, x), x).shape[-1]
+        key_heads = own_share(self, shards, "key heads", sizes.key_heads, sizes.key_dim, held)
+        heads = key_heads * sizes.heads // sizes.key_heads
+        if with_halo.x is None:
+            for_decay, for_gate, for_beta, for_query, for_key, for_value = fanned_out(x, 6)
+        else:
+            for_decay, for_gate, for_beta = fanned_out(x, 3)
+            for_query, for_key, for_value = fanned_out(with_halo.x, 3)
+
+        def convolved(convolution: ShortConvolution, channels: jax.Array, count: int) -> jax.Array:
+            channels = convolution(channels, with_halo.segment_ids, backend.elementwise)
+            return channels.reshape(*x.shape[:2], count, -1)
+
+        query = convolved(self.q_conv1d, project(self.q_proj, for_query), key_heads)
+        key = convolved(self.k_conv1d, project(self.k_proj, for_key), key_heads)
+        value = convolved(self.v_conv1d, project(self.v_proj, for_value), heads)
+        decay, gate = self._decay(for_decay, heads), self._output_gate(for_gate)
+        beta = jax.nn.sigmoid(project(self.b_proj, for_beta).astype(wide_type(x.dtype)))
         out, final = recur(
             shards,
             (query, key, value, decay, beta),
             segment_ids,
             (self.A_log[...], self.dt_bias[...].reshape(decay.shape[2:])),
             state,
-            backend=plan,
+            backend=backend,
             options=DeltaOptions(sizes.key_dim**-0.5, True, sizes.lower_bound),
             returns_state=state is not None,
         )
-        gate, activation = output_gate.reshape(out.shape), sizes.output_activation
-        out = normalise_heads(plan.elementwise, self.o_norm, out, gate=gate, activation=activation)
+        out = normalise_heads(
+            backend.elementwise,
+            self.o_norm,
+            out,
+            gate=gate.reshape(out.shape),
+            activation=sizes.output_activation,
+        )
         return project(self.o_proj, lax.collapse(out, 2)), final
 
+    @property
+    @abc.abstractmethod
+    def _sizes(self) -> _DeltaSizes: ...
 
-class GatedDeltaNet(DeltaLayer):
+    @abc.abstractmethod
+    def _add_gates(self, parts: Parts) -> None:
+        """Makes the projections that the next two methods use."""
+
+    @abc.abstractmethod
+    def _decay(self, x: jax.Array, heads: int) -> jax.Array:
+        """The decay's raw input, as `DecayGate` takes it."""
+
+    @abc.abstractmethod
+    def _output_gate(self, x: jax.Array) -> jax.Array:
+        """The output's gate, before its activation."""
+
+
+class GatedDeltaNet(DeltaLayer[GatedDeltaNetConfig]):
     """The linear attention of Qwen3-Next and Qwen3.5: the delta rule with one decay for each head.
 
     Queries, keys and values pass a short convolution, and the output a gated RMS norm. The state
@@ -188,7 +265,7 @@ class GatedDeltaNet(DeltaLayer):
 
     Args:
       config: The sizes.
-      dtype: Of the computation; by default that of the input and the parameters together.
+      dtype: Of the computation; by default that of the input and the matrices together.
         The kernels need bfloat16 or float16.
       param_dtype: Of the parameters.
       cp: With it, all token arrays are stored in its layout. Its `exchange` has no effect here.
@@ -198,60 +275,80 @@ class GatedDeltaNet(DeltaLayer):
       rngs: For the initial weights.
     """
 
-    config: GatedDeltaNetConfig
-    _CONFIG = GatedDeltaNetConfig
-    _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"a_proj": "_ H", "z_proj": "_ H"}
+    CONFIG = GatedDeltaNetConfig
+    SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | dict.fromkeys(["a_proj", "z_proj"], OUTPUTS_BY_HEAD)
 
     @property
-    def _sizes(self) -> _Sizes:
+    def _sizes(self) -> _DeltaSizes:
         config = self.config
-        heads = config.linear_num_key_heads, config.linear_num_value_heads
-        widths = config.linear_key_head_dim, config.linear_value_head_dim
-        return _Sizes(
-            *heads, *widths, config.linear_conv_kernel_dim, 1, None, config.output_gate_type
+        return _DeltaSizes(
+            key_heads=config.linear_num_key_heads,
+            heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            taps=config.linear_conv_kernel_dim,
+            decays_per_head=1,
+            lower_bound=None,
+            output_activation=config.output_gate_type,
         )
 
     def _add_gates(self, parts: Parts) -> None:
         hidden, sizes = self.config.hidden_size, self._sizes
-        self.a_proj = parts.linear("a_proj", hidden, sizes.heads)
-        self.z_proj = parts.linear("z_proj", hidden, sizes.heads * sizes.value_dim)
+        self.a_proj = parts.projection("a_proj", hidden, sizes.heads)
+        self.z_proj = parts.projection("z_proj", hidden, sizes.heads * sizes.value_dim)
 
-    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        return project(self.a_proj, x), project(self.z_proj, copy)
+    def _decay(self, x: jax.Array, heads: int) -> jax.Array:
+        return project(self.a_proj, x)
+
+    def _output_gate(self, x: jax.Array) -> jax.Array:
+        return project(self.z_proj, x)
 
 
-class KimiDeltaAttention(DeltaLayer):
+class KimiDeltaAttention(DeltaLayer[KimiDeltaAttentionConfig]):
     """The linear attention of Kimi Linear and GLM-5.3-Flash: a decay for each channel of a head.
 
     It takes the same arguments as `GatedDeltaNet`, and is called in the same way.
     """
 
-    config: KimiDeltaAttentionConfig
-    _CONFIG = KimiDeltaAttentionConfig
-    _SPLIT_BY_HEAD: ClassVar = _SHARED_SPLITS | {"f_b_proj": "_ H", "g_b_proj": "_ H"}
+    CONFIG = KimiDeltaAttentionConfig
+    SPLIT_BY_HEAD: ClassVar = {
+        **_SHARED_SPLITS,
+        **dict.fromkeys(["f_b_proj", "g_b_proj"], OUTPUTS_BY_HEAD),
+    }
 
     @property
-    def _sizes(self) -> _Sizes:
-        config, heads, dim = self.config, self.config.num_heads, self.config.head_dim
-        taps = config.short_conv_kernel_size
-        return _Sizes(heads, heads, dim, dim, taps, dim, config.gate_lower_bound, "sigmoid")
+    def _sizes(self) -> _DeltaSizes:
+        config = self.config
+        return _DeltaSizes(
+            key_heads=config.num_heads,
+            heads=config.num_heads,
+            key_dim=config.head_dim,
+            value_dim=config.head_dim,
+            taps=config.short_conv_kernel_size,
+            decays_per_head=config.head_dim,
+            lower_bound=config.gate_lower_bound,
+            output_activation="sigmoid",
+        )
 
     def _add_gates(self, parts: Parts) -> None:
         hidden, heads, dim = self.config.hidden_size, self.config.num_heads, self.config.head_dim
-        self.f_a_proj = parts.linear("f_a_proj", hidden, dim)
-        self.f_b_proj = parts.linear("f_b_proj", dim, heads * dim)
-        self.g_a_proj = parts.linear("g_a_proj", hidden, dim)
-        self.g_b_proj = parts.linear("g_b_proj", dim, heads * dim)
+        self.f_a_proj = parts.projection("f_a_proj", hidden, dim)
+        self.f_b_proj = parts.projection("f_b_proj", dim, heads * dim)
+        self.g_a_proj = parts.projection("g_a_proj", hidden, dim)
+        self.g_b_proj = parts.projection("g_b_proj", dim, heads * dim)
 
-    def _gates(self, x: jax.Array, copy: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        decay = project(self.f_b_proj, project(self.f_a_proj, x)).reshape(*x.shape[:2], heads, -1)
-        return decay, project(self.g_b_proj, project(self.g_a_proj, copy))
+    def _decay(self, x: jax.Array, heads: int) -> jax.Array:
+        decay = project(self.f_b_proj, project(self.f_a_proj, x))
+        return decay.reshape(*x.shape[:2], heads, -1)
+
+    def _output_gate(self, x: jax.Array) -> jax.Array:
+        return project(self.g_b_proj, project(self.g_a_proj, x))
 
 
-def _initial_gate(sizes: _Sizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:
+def _initial_gate(sizes: _DeltaSizes, rngs: nnx.Rngs) -> tuple[jax.Array, jax.Array]:
     """A_log and dt_bias, with memories from about one token to about a thousand."""
-    logs = math.log(0.001), math.log(0.1)
-    step = jnp.exp(jax.random.uniform(rngs.params(), [sizes.heads * sizes.decays], float, *logs))
+    count, lowest, highest = sizes.heads * sizes.decays_per_head, math.log(0.001), math.log(0.1)
+    step = jnp.exp(jax.random.uniform(rngs.params(), [count], float, lowest, highest))
     if sizes.lower_bound is not None:
         return jnp.zeros(sizes.heads), jax.scipy.special.logit(step)
     rate = jax.random.uniform(rngs.params(), [sizes.heads], float, 1, 16)

@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 from jaxdsa._src.base.checks import check_choice, check_integer, check_sizes
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
-Selection = Literal["scores", "biased_scores", "token"]
+SelectsBy = Literal["scores", "biased_scores", "token"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class ExpertsConfig:
     has_shared_gate: bool = False
     clips_shared: bool = True
     scoring_func: Scoring = "softmax"
-    selects_by: Selection = "scores"
+    selects_by: SelectsBy = "scores"
     n_group: int = 1
     topk_group: int = 1
     norm_topk_prob: bool = True
@@ -64,7 +64,7 @@ class ExpertsConfig:
     def __post_init__(self) -> None:
         check_sizes(self)
         check_choice("scoring_func", self.scoring_func, get_args(Scoring))
-        check_choice("selects_by", self.selects_by, get_args(Selection))
+        check_choice("selects_by", self.selects_by, get_args(SelectsBy))
         check_integer("The shared expert's size", self.shared_size or 1)
         each, left = divmod(self.num_experts, self.n_group)
         if (

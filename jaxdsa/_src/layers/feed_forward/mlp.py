@@ -1,14 +1,17 @@
-"""The MLP."""
+"""A block's MLP, which is also the shared expert."""
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
-from jaxdsa._src.layers.common.layer import AttentionAux, Layer, Parts
+from jaxdsa._src.layers.common.layer import type_of_matrices
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
+from jaxdsa._src.layers.common.ranks import INPUTS_BY_HEAD, OUTPUTS_BY_HEAD, call_on_ranks
 from jaxdsa._src.layers.feed_forward.config import MlpConfig
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.shards import Shards
@@ -25,40 +28,48 @@ def swiglu(gate: jax.Array, up: jax.Array, config: MlpConfig) -> jax.Array:
     return jax.nn.silu(gate) * up
 
 
-class Mlp(Layer):
-    """A head axis splits its channels."""
+class Mlp(nnx.Module):
+    """A head axis splits its hidden channels."""
 
-    config: MlpConfig
-    _CONFIG = MlpConfig
-    _SPLIT_BY_HEAD: ClassVar = {"gate_proj": "_ H", "up_proj": "_ H", "down_proj": "H"}
+    SPLIT_BY_HEAD: ClassVar[dict[str, str]] = {
+        "gate_proj": OUTPUTS_BY_HEAD,
+        "up_proj": OUTPUTS_BY_HEAD,
+        "down_proj": INPUTS_BY_HEAD,
+    }
 
     def __init__(self, config: MlpConfig, parts: Parts, cp: ContextParallel | None) -> None:
-        super().__init__(config, parts.dtype, cp, None)
-        sizes = config.hidden_size, config.intermediate_size
+        self.config, self.dtype, self.cp = config, parts.dtype, cp
+        outer, inner = config.hidden_size, config.intermediate_size
         if config.gated:
-            self.gate_proj = parts.linear("gate_proj", *sizes)
-        self.up_proj = parts.linear("up_proj", *sizes)
-        self.down_proj = parts.linear("down_proj", *sizes[::-1])
+            self.gate_proj = parts.projection("gate_proj", outer, inner)
+        self.up_proj = parts.projection("up_proj", outer, inner)
+        self.down_proj = parts.projection("down_proj", inner, outer)
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array, document_offsets: Any) -> jax.Array:
-        return self._on_all_ranks(x, segment_ids, None, document_offsets, lambda _: None)[0]
+    def __call__(
+        self, x: jax.Array, segment_ids: jax.Array, document_offsets: jax.Array | None
+    ) -> jax.Array:
+        x = x.astype(self.dtype or type_of_matrices(self, x))
+        y, _ = call_on_ranks(Mlp._on_one_rank, self, x, segment_ids, None, document_offsets, None)
+        return y
 
     def _on_one_rank(
-        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: Any, plan: Any
-    ) -> tuple[jax.Array, AttentionAux]:
+        self, shards: Shards, x: jax.Array, segment_ids: jax.Array, per_token: None, plan: None
+    ) -> tuple[jax.Array, None]:
+        """Many tokens pass in pieces, so that the hidden channels never exist for all at once."""
         tokens = fold_batch(x)
         pieces = -(-len(tokens) * self.config.intermediate_size // _MOST_HIDDEN_ENTRIES)
         if pieces == 1:
-            return self._apply(x), AttentionAux()
+            return self._apply(x), None
         padded = jnp.pad(tokens, ((0, -len(tokens) % pieces), (0, 0)))
         y = jax.lax.map(jax.checkpoint(self._apply), padded.reshape(pieces, -1, x.shape[2]))
-        return fold_batch(y)[: len(tokens)].reshape(x.shape), AttentionAux()
+        return fold_batch(y)[: len(tokens)].reshape(x.shape), None
 
     def _apply(self, x: jax.Array) -> jax.Array:
         if not self.config.gated:
             return project(self.down_proj, jax.nn.gelu(project(self.up_proj, x)))
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)  # Else its float32 steps are kept.
+        # Without the checkpoint, the activation's float32 steps would be kept.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def activate(gate: jax.Array, up: jax.Array) -> jax.Array:
             return swiglu(gate, up, self.config).astype(x.dtype)
 

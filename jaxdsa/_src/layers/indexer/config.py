@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxdsa._src.base.checks import check_sizes
 from jaxdsa._src.ops.sparse_attention.core import LARGEST_BLOCK
@@ -29,15 +29,15 @@ class IndexerConfig:
     num_heads: int = 8
     head_dim: int = 64
 
-    lists: ClassVar[Any] = 1  # For a token.
-    tail: ClassVar[Any] = True
-    fp8: ClassVar[Any] = False
-    is_shared: ClassVar[Any] = False  # The layer has no weights for it, and is given its indices.
+    # The published indexers make fields of these.
+    tail: ClassVar[bool] = True  # A token also attends to the rows since the last whole block.
+    fp8: ClassVar[bool] = False
+    is_shared: ClassVar[bool] = False  # The layer has no weights for it, and is given its indices.
 
     def __post_init__(self) -> None:
         check_sizes(self, "block_size")
         if not self.block_size:
-            largest = 1 << max(self.topk // _FEWEST_BLOCKS, 1).bit_length() - 1
+            largest = 2 ** (max(self.topk // _FEWEST_BLOCKS, 1).bit_length() - 1)
             object.__setattr__(self, "block_size", math.gcd(self.topk, largest, LARGEST_BLOCK))
         if self.block_size > LARGEST_BLOCK or self.topk % self.block_size:
             raise ValueError(
@@ -49,8 +49,13 @@ class IndexerConfig:
 
     @property
     def slots(self) -> int:
-        """In a list."""
+        """How many blocks a list holds."""
         return self.topk // self.block_size
+
+    @property
+    def lists(self) -> int:
+        """How many lists a token has."""
+        return 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,63 +1,108 @@
-"""The indexers' projections.
+"""The indexers' weights, and the vectors that they make of a layer's input."""
 
-Each gives `queries` and their weights, an `offer` for each token, and `keys` from the offers
-[B, blocks, size, channels] of whole blocks. No gradient reaches their inputs.
-"""
-
-from typing import Any
+import abc
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxdsa._src.base.arrays import wide_type
-from jaxdsa._src.layers.common.layer import Parts, ZeroCenteredNorm
+from jaxdsa._src.layers.common.norms import ZeroCenteredNorm, normalise
+from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
 from jaxdsa._src.layers.indexer.config import (
+    IndexerConfig,
     LatentIndexerConfig,
     MaxIndexerConfig,
     MeanIndexerConfig,
 )
-from jaxdsa._src.sequence.rope import Rotary
+from jaxdsa._src.sequence.rope import Llama3Scaling, Rotary, Yarn
 
 
-def new_indexer(layer: Any, parts: Parts) -> Any:
-    """For a layer's config."""
-    if not layer.has_indexer:
+class Indexer(nnx.Module):
+    """Scores blocks of tokens. Each token makes an offer, and a block's offers make its key.
+
+    Attributes:
+      offer_width: The channels of an offer.
+    """
+
+    offer_width: int
+
+    @abc.abstractmethod
+    def queries(
+        self, x: jax.Array, latent: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The queries [B, T, heads, dim], and the heads' weights [B, T, heads].
+
+        `latent` is what the layer makes its own queries of, which is `x` if it has no latent.
+        """
+
+    @abc.abstractmethod
+    def offer(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """[B, T, offer_width]."""
+
+    @abc.abstractmethod
+    def keys(self, offers: jax.Array, first_positions: jax.Array) -> jax.Array:
+        """The keys of whole blocks, from their offers [B, blocks, size, offer_width]."""
+
+
+def new_indexer(
+    config: IndexerConfig | None,
+    parts: Parts,
+    *,
+    hidden_size: int,
+    latent_size: int,
+    rope_theta: float | None,
+    rope_scaling: Yarn | Llama3Scaling | None,
+) -> Indexer | None:
+    """The indexer of a layer with those sizes and that rotation, if it has one of its own."""
+    if config is None or config.is_shared:
         return None
-    if isinstance(layer.indexer, MeanIndexerConfig | MaxIndexerConfig):
-        return NormalisedIndexer(layer, parts)
-    return LightningIndexer(layer, parts)
+    if isinstance(config, MeanIndexerConfig | MaxIndexerConfig):
+        return NormalisedIndexer(config, parts, hidden_size)
+    if isinstance(config, LatentIndexerConfig):
+        rotary = config.rotary
+    elif rope_theta is None:
+        rotary = None
+    else:
+        rotary = Rotary(config.head_dim, rope_theta, rope_scaling)
+    return LightningIndexer(config, parts, hidden_size, latent_size, rotary)
 
 
-class LightningIndexer(nnx.Module):
-    def __init__(self, layer: Any, parts: Parts) -> None:
-        config, hidden, epsilon = layer.indexer, layer.hidden_size, 1e-6
-        self.dim, width = config.head_dim, config.num_heads * config.head_dim
-        self.reads_latent = isinstance(config, LatentIndexerConfig)
-        if self.reads_latent:
-            self.rotary, epsilon = config.rotary, config.norm_eps
-            self.wq_b = parts.linear("indexer.wq_b", layer.q_lora_rank, width)
+class LightningIndexer(Indexer):
+    """DeepSeek's indexer. A projection weights its heads."""
+
+    def __init__(
+        self, config: IndexerConfig, parts: Parts, hidden: int, latent: int, rotary: Rotary | None
+    ) -> None:
+        self.dim, self.rotary = config.head_dim, rotary
+        width = config.num_heads * config.head_dim
+        if isinstance(config, LatentIndexerConfig):
+            self.reads_latent, self.pools, epsilon = True, config.pools, config.norm_eps
+            self.wq_b = parts.projection("indexer.wq_b", latent, width)
         else:
-            self.rotary = layer.rope_theta and Rotary(self.dim, layer.rope_theta, layer.stretch)
-            self.wq = parts.linear("indexer.wq", hidden, width)
-        self.wk = parts.linear("indexer.wk", hidden, self.dim)
+            self.reads_latent, self.pools, epsilon = False, False, 1e-6
+            self.wq = parts.projection("indexer.wq", hidden, width)
+        self.wk = parts.projection("indexer.wk", hidden, self.dim)
         self.k_norm = parts.layer_norm(self.dim, epsilon)
-        self.weights_proj = parts.linear("indexer.weights_proj", hidden, config.num_heads)
-        self.pools = self.reads_latent and config.pools
+        self.weights_proj = parts.projection("indexer.weights_proj", hidden, config.num_heads)
         if self.pools:
-            self.pool_gate = parts.linear("indexer.pool_gate", hidden, self.dim)
+            self.pool_gate = parts.projection("indexer.pool_gate", hidden, self.dim)
             self.pool_bias = parts.zeros(config.block_size, self.dim)
-        self.offer_width = self.dim * (1 + self.pools)
+        self.offer_width = 2 * self.dim if self.pools else self.dim
 
-    def queries(self, x: jax.Array, latent: Any, positions: jax.Array) -> tuple[jax.Array, ...]:
+    def queries(
+        self, x: jax.Array, latent: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         query = project(self.wq_b, latent) if self.reads_latent else project(self.wq, x)
-        query = _turned(self.rotary, query.reshape(*x.shape[:2], -1, self.dim), positions)
+        query = _rotated(self.rotary, query.reshape(*x.shape[:2], -1, self.dim), positions)
         return query, scaled_weights(project(self.weights_proj, x), self.dim)
 
     def offer(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        key = _turned(self.rotary, self.k_norm(project(self.wk, x)), positions)
-        return jnp.concatenate([key, project(self.pool_gate, x)], axis=-1) if self.pools else key
+        key = _rotated(self.rotary, normalise(self.k_norm, project(self.wk, x)), positions)
+        if not self.pools:
+            return key
+        return jnp.concatenate([key, project(self.pool_gate, x)], axis=-1)
 
     def keys(self, offers: jax.Array, first_positions: jax.Array) -> jax.Array:
         if not self.pools:
@@ -67,35 +112,43 @@ class LightningIndexer(nnx.Module):
         return (weights * keys).sum(axis=2).astype(offers.dtype)
 
 
-class NormalisedIndexer(nnx.Module):
-    def __init__(self, layer: Any, parts: Parts) -> None:
-        config, hidden = layer.indexer, layer.hidden_size
-        self.rotary, self.offer_width = config.rotary, config.head_dim
-        self.takes_mean = isinstance(config, MeanIndexerConfig)
-        self.q_proj = parts.linear("indexer.q_proj", hidden, config.num_heads * config.head_dim)
-        self.k_proj = parts.linear("indexer.k_proj", hidden, config.head_dim)
-        self.q_norm, self.k_norm = (
-            ZeroCenteredNorm(parts.zeros(config.head_dim), config.norm_eps) for _ in range(2)
-        )
+class NormalisedIndexer(Indexer):
+    """Qwen4's and MiniMax-M3's indexer. Its heads have equal weights, and an RMS norm."""
 
-    def queries(self, x: jax.Array, latent: Any, positions: jax.Array) -> tuple[jax.Array, ...]:
+    def __init__(
+        self, config: MeanIndexerConfig | MaxIndexerConfig, parts: Parts, hidden: int
+    ) -> None:
+        dim = config.head_dim
+        self.rotary, self.offer_width = config.rotary, dim
+        self.takes_mean = isinstance(config, MeanIndexerConfig)
+        self.q_proj = parts.projection("indexer.q_proj", hidden, config.num_heads * dim)
+        self.k_proj = parts.projection("indexer.k_proj", hidden, dim)
+        self.q_norm = ZeroCenteredNorm(parts.zeros(dim), config.norm_eps)
+        self.k_norm = ZeroCenteredNorm(parts.zeros(dim), config.norm_eps)
+
+    def queries(
+        self, x: jax.Array, latent: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         query = self.q_norm(project(self.q_proj, x).reshape(*x.shape[:2], -1, self.offer_width))
         weights = jnp.full_like(query[..., 0], self.offer_width**-0.5, wide_type(x.dtype))
-        return _turned(self.rotary, query, positions), weights
+        return _rotated(self.rotary, query, positions), weights
 
     def offer(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         key = project(self.k_proj, x)
-        return key if self.takes_mean else _turned(self.rotary, self.k_norm(key), positions)
+        if self.takes_mean:
+            return key
+        return _rotated(self.rotary, self.k_norm(key), positions)
 
     def keys(self, offers: jax.Array, first_positions: jax.Array) -> jax.Array:
         if not self.takes_mean:
-            return offers
-        return _turned(self.rotary, self.k_norm(offers.mean(axis=2)), first_positions)
+            return offers  # Each token keeps its key, and a block scores as its best token.
+        return _rotated(self.rotary, self.k_norm(offers.mean(axis=2)), first_positions)
 
 
-def _turned(rotary: Rotary | None, x: jax.Array, positions: jax.Array) -> jax.Array:
+def _rotated(rotary: Rotary | None, x: jax.Array, positions: jax.Array) -> jax.Array:
     return x if rotary is None else rotary(x, positions)
 
 
 def scaled_weights(weights: jax.Array, head_dim: int) -> jax.Array:
+    """The heads' weights, with the scale of the scores folded in."""
     return weights.astype(wide_type(weights.dtype)) * (weights.shape[-1] * head_dim) ** -0.5

@@ -1,0 +1,197 @@
+"""Attention whose query heads share key heads in groups. It is dense, or has an indexer."""
+
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxdsa._src.layers.attention.base import AttentionLayer, AttentionPlan
+from jaxdsa._src.layers.attention.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.layers.common.cache import Appending, Cached, Slot
+from jaxdsa._src.layers.common.layer import AttentionAux, Tokens
+from jaxdsa._src.layers.common.norms import normalise_heads
+from jaxdsa._src.layers.common.parts import Parts
+from jaxdsa._src.layers.common.projection import project
+from jaxdsa._src.layers.common.ranks import INPUTS_BY_HEAD, OUTPUTS_BY_HEAD, own_share
+from jaxdsa._src.layers.indexer.cache import indexer_slots
+from jaxdsa._src.layers.indexer.choice import Choice, choose, choose_in_cache
+from jaxdsa._src.layers.indexer.config import IndexerConfig
+from jaxdsa._src.layers.indexer.loss import aux_with_loss
+from jaxdsa._src.layers.indexer.modules import Indexer, new_indexer
+from jaxdsa._src.ops.causal_attention.core import (
+    DenseOptions,
+    attend_densely,
+    attend_to_cache,
+    dense_options,
+)
+from jaxdsa._src.ops.indexer_loss.core import Teacher
+from jaxdsa._src.ops.sparse_attention.core import (
+    SparseAttentionOptions,
+    attend_to_blocks,
+    sparse_attention_options,
+)
+from jaxdsa._src.parallel.exchange import Keys
+from jaxdsa._src.parallel.shards import Shards
+from jaxdsa._src.sequence.rope import rope_angles, rope_frequencies
+
+
+class _Options(NamedTuple):
+    sparse: SparseAttentionOptions | None  # None if the layer never selects.
+    dense: DenseOptions
+
+
+class _Heads(NamedTuple):
+    """For one rank's tokens and heads, each [B, T, heads, head_dim]."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    gate: jax.Array | None
+
+    def attend_to_all(
+        self, shards: Shards, segment_ids: jax.Array, options: _Options
+    ) -> tuple[jax.Array, jax.Array]:
+        rows = self.key, self.value
+        return attend_densely(shards, self.query, rows, segment_ids, options=options.dense)
+
+    def attend_to(
+        self, shards: Shards, choice: Choice, options: _Options
+    ) -> tuple[jax.Array, jax.Array]:
+        assert options.sparse is not None
+        keys = Keys((self.key, self.value), choice.rows(shards))
+        return attend_to_blocks(shards, self.query, keys, options=options.sparse)
+
+
+class GroupedQueryAttention(AttentionLayer[GroupedQueryAttentionConfig, _Options]):
+    """The attention of Llama and Qwen3, and the full attention of Qwen3-Next and Qwen3.5.
+
+    The input is the block's normalised one, and the residual connection is yours to add. Parameters
+    are named as in the published checkpoints. It takes a `GroupedQueryAttentionConfig`, and the
+    options of `DeepSeekSparseAttention`. `stage` and `indices` need a config with an `indexer`.
+    """
+
+    CONFIG = GroupedQueryAttentionConfig
+    SPLIT_BY_HEAD: ClassVar = {
+        **dict.fromkeys(["q_proj", "k_proj", "v_proj"], OUTPUTS_BY_HEAD),
+        "o_proj": INPUTS_BY_HEAD,
+    }
+    indexer: Indexer | None
+
+    @property
+    def _norm_epsilon(self) -> float:
+        return self.config.rms_norm_eps
+
+    @property
+    def _indexer_config(self) -> IndexerConfig | None:
+        return self.config.indexer
+
+    @property
+    def _key_width(self) -> int:
+        return self.config.head_dim
+
+    def _add_parts(self, parts: Parts) -> None:
+        config, hidden, dim = self.config, self.config.hidden_size, self.config.head_dim
+        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        with_gates = 2 * queries if config.attn_output_gate else queries
+        self.q_proj = parts.projection("q_proj", hidden, with_gates)
+        self.k_proj = parts.projection("k_proj", hidden, keys)
+        self.v_proj = parts.projection("v_proj", hidden, keys)
+        self.o_proj = parts.projection("o_proj", queries, hidden)
+        if config.qk_norm is not None:
+            new_norm = parts.rms_norm if config.qk_norm == "plain" else parts.zero_centered_norm
+            self.q_norm, self.k_norm = new_norm(dim), new_norm(dim)
+        self.indexer = new_indexer(
+            config.indexer,
+            parts,
+            hidden_size=hidden,
+            latent_size=hidden,
+            rope_theta=config.rope_theta,
+            rope_scaling=config.rope_scaling,
+        )
+
+    def _attention_options(self, dtype: DTypeLike, appends: bool) -> _Options:
+        config, dim, scale = self.config, self.config.head_dim, self.config.softmax_scale
+        chosen, sparse = (self.implementation, self.repeatable), None
+        if config.indexer is not None:
+            group = config.num_attention_heads // config.num_key_value_heads
+            sparse = sparse_attention_options(dtype, dim, dim, group, scale, *chosen)
+        dense = dense_options(dtype, dim, dim, scale, *chosen, config.sliding_window)
+        return _Options(sparse, dense)
+
+    def _attend(
+        self, shards: Shards, tokens: Tokens, plan: AttentionPlan[_Options]
+    ) -> tuple[jax.Array, AttentionAux]:
+        options = plan.attention
+        heads = self._heads(shards, tokens.x, tokens.positions, options)
+        if plan.indexer is None:
+            out, _ = heads.attend_to_all(shards, tokens.segment_ids, options)
+            return self._output(out, heads.gate), AttentionAux()
+
+        choice = choose(self.indexer, plan.indexer, shards, tokens, tokens.x)
+        if plan.indexer.is_sparse:
+            out, lse = heads.attend_to(shards, choice, options)
+        else:
+            out, lse = heads.attend_to_all(shards, tokens.segment_ids, options)
+
+        def selected_lse() -> jax.Array:
+            return lax.stop_gradient(heads).attend_to(shards, choice, options)[1]
+
+        aux = aux_with_loss(choice, shards, Teacher(heads.query, heads.key, lse), selected_lse)
+        return self._output(out, heads.gate), aux
+
+    def _slots(self, capacity: int) -> dict[str, Slot]:
+        config = self.config
+        slot = Slot.of_rows(capacity, config.num_key_value_heads, config.head_dim, pattern="B _ H")
+        of_indexer = indexer_slots(self.indexer, config.indexer, capacity)
+        return {"keys": slot, "values": slot, **of_indexer}
+
+    def _append(
+        self,
+        shards: Shards,
+        x: jax.Array,
+        new: Appending,
+        indices: jax.Array | None,
+        cached: Cached,
+        plan: AttentionPlan[_Options],
+    ) -> tuple[jax.Array, AttentionAux, Cached]:
+        options, choice = plan.attention, None
+        heads = self._heads(shards, x, new.positions, options)
+        keys = new.written(cached["keys"], heads.key)
+        values = new.written(cached["values"], heads.value)
+        cached = cached | {"keys": keys, "values": values}
+        visible = new.visible(keys.shape[1], window=options.dense.window)
+        if plan.indexer is not None:
+            choice, cached = choose_in_cache(
+                self.indexer, plan.indexer, shards, x, x, indices, new, cached
+            )
+        if choice is not None and choice.plan.is_sparse:
+            out, _ = attend_to_cache(heads.query, keys, values, choice.rows(shards), options.sparse)
+        else:
+            out, _ = attend_to_cache(heads.query, keys, values, visible, options.dense)
+        aux = AttentionAux() if choice is None else choice.aux
+        return self._output(out, heads.gate), aux, cached
+
+    def _heads(
+        self, shards: Shards, x: jax.Array, positions: jax.Array, options: _Options
+    ) -> _Heads:
+        config, dim, gate = self.config, self.config.head_dim, None
+        query, key, value = (project(part, x) for part in (self.q_proj, self.k_proj, self.v_proj))
+        own_share(self, shards, "key heads", config.num_key_value_heads, dim, key.shape[2])
+        if config.attn_output_gate:  # Each head's gate follows its query.
+            query, gate = jnp.split(query.reshape(*x.shape[:2], -1, 2 * dim), [dim], axis=-1)
+        query, key, value = (part.reshape(*x.shape[:2], -1, dim) for part in (query, key, value))
+
+        frequencies = rope_frequencies(config.rotary_dim, config.rope_theta, config.rope_scaling)
+        angles = rope_angles(positions, frequencies)
+        rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * config.rope_amplitude
+        backend = options.dense.backend.elementwise
+        query = normalise_heads(backend, getattr(self, "q_norm", None), query, rotation=rotation)
+        key = normalise_heads(backend, getattr(self, "k_norm", None), key, rotation=rotation)
+        return _Heads(query, key, value, gate)
+
+    def _output(self, out: jax.Array, gate: jax.Array | None) -> jax.Array:
+        if gate is not None:
+            out *= jax.nn.sigmoid(gate)
+        return project(self.o_proj, lax.collapse(out, 2))
