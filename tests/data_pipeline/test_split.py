@@ -51,6 +51,14 @@ def test_pieces_copies_and_the_turns_of_a_chat_stay_on_one_side(prepare_rows, co
         assert len(held_out) <= max(count // 5, 1)
 
 
+def test_a_document_that_two_chats_share_is_only_trained_on(prepare_rows):
+    rows = [{"messages": chat("hi", "hello", f"{n}?", "yes")} for n in range(60)]
+    data = prepare_rows(rows)
+    training, held_out = both(data)
+    assert held_out and "hihello" in training and "hihello" not in held_out
+    assert len({*training, *held_out}) == 61 and "training the same tokens" in report(data)
+
+
 def test_the_held_out_part_of_large_data_is_bounded(prepare_rows, monkeypatch):
     monkeypatch.setattr(split, "_HELD_OUT_TOKENS", 300)
     texts = [f"{n:018}" for n in range(2000)]

@@ -23,6 +23,10 @@ _FATES = {
         "was dropped, having no token to train on",
         "were dropped, having no token to train on",
     ),
+    "repeated": (
+        "was left out, as another chat gives training the same tokens",
+        "were left out, as other chats give training the same tokens",
+    ),
     "rejected": (
         'was left out, as its "label" is false',
         'were left out, as their "label" is false',

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxdsa._src.data.building.fitting import Fitter
 from jaxdsa._src.data.building.length import RowShape
+from jaxdsa._src.data.building.sides import Sides
 from jaxdsa._src.data.building.split import Split, choose_split
-from jaxdsa._src.data.building.spool import Entry, Spool
+from jaxdsa._src.data.building.spool import Spool
 from jaxdsa._src.data.documents import Document
 from jaxdsa._src.data.examples import Example
 from jaxdsa._src.data.row_file import RowWriter, Summary
@@ -59,11 +60,12 @@ def build_rows(
             split = choose_split(spool.entries(), fitter)
         else:
             counts[last]["also_trained"] = _count_copies(spool, last)
+        sides = Sides(split, spool.entries(), fitter)
         for section, entries in itertools.groupby(spool.entries(), lambda entry: entry.section):
             if section != last:
-                documents = _training_documents(entries, fitter, split, counts[section])
+                documents = sides.training(entries, counts[section])
                 packer.pack(documents, counts[section], is_training=True)
-        documents = _held_out_documents(spool.entries(), last, fitter, split, counts[last])
+        documents = sides.held_out(spool.entries(), last, counts[last])
         packer.pack(documents, counts[last], is_training=False)
 
     return Summary(
@@ -81,35 +83,6 @@ def _count_copies(spool: Spool, held_out: int) -> int:
     """How many held-out examples are in the training files too."""
     keys = collections.Counter(x.key for x in spool.entries() if x.section == held_out)
     return sum(keys.pop(x.key, 0) for x in spool.entries() if x.section != held_out)
-
-
-def _training_documents(
-    entries: Iterable[Entry], fitter: Fitter, split: Split, counts: Counts
-) -> Iterator[Document]:
-    for entry in entries:
-        if tail := _tail_start(entry, split):
-            counts.update(documents=1, split=int(tail > fitter.length))
-            yield from fitter.pieces(entry.spans[0], 0, tail)
-        elif entry.key not in split.whole:
-            yield from fitter.documents(entry, counts)
-
-
-def _held_out_documents(
-    entries: Iterable[Entry], section: int, fitter: Fitter, split: Split, counts: Counts
-) -> Iterator[Document]:
-    for entry in entries:
-        if tail := _tail_start(entry, split):
-            counts["tails"] += 1
-            yield from fitter.pieces(entry.spans[0], tail, sum(fitter.sizes(entry)))
-        elif entry.section == section or entry.key in split.whole:
-            yield from fitter.documents(entry, counts)
-
-
-def _tail_start(entry: Entry, split: Split) -> int | None:
-    if not entry.is_text or entry.key not in split.tails:
-        return None
-    (text,) = entry.spans
-    return min(split.tails[entry.key], text.stop - text.start)  # A copy may have less white space.
 
 
 class _Packer:

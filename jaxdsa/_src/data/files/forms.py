@@ -82,7 +82,7 @@ class Forms:
         return present[0]
 
     def _read(self, row: JsonObject, form: Form, where: str) -> Example:
-        if form == _IDS:
+        if form in (_IDS, ("input_ids", "labels")):
             return _tokens(row, where)
         values = [row[name] for name in form]
         if form in (_MESSAGES, _SHAREGPT):
