@@ -14,7 +14,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_examples_run_and_give_finite_arrays(code, monkeypatch):
+def test_examples_run_and_give_finite_arrays(code, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.chdir(ROOT)
     names = {}
     exec(code, names)

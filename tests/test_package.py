@@ -40,7 +40,9 @@ def test_the_package_and_its_command_start_without_flax_or_the_kernels():
     assert not {"flax", "matplotlib", "jax.experimental.pallas", "orbax"} & set(loaded)
 
 
-@pytest.mark.parametrize("module", ["", ".nnx", ".linen", ".plot", ".reference"])
+@pytest.mark.parametrize(
+    "module", ["", ".nnx", ".linen", ".plot", ".reference", ".data", ".training"]
+)
 def test_the_manual_has_every_public_name(module):
     manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     names = importlib.import_module(f"jaxdsa{module}").__all__

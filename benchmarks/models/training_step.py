@@ -10,24 +10,27 @@ import time
 import jax
 
 from benchmarks.common.measuring import announce, milliseconds, report, report_kernels
-from jaxdsa._src.commands.options import new_parser
-from jaxdsa._src.training.batches import Cursor
-from jaxdsa._src.training.devices import start_mesh
-from jaxdsa._src.training.plan import Plan
+from jaxdsa._src.commands.cli import new_app
+from jaxdsa._src.training.devices import training_mesh
+from jaxdsa._src.training.plan import make_plan
+from jaxdsa.training import Config
 
 
 def main():
     start = time.perf_counter()
-    options = new_parser().parse_args(["train", *sys.argv[1:]])
-    with jax.set_mesh(mesh := start_mesh(options)):
-        plan = Plan(options, mesh, None)
-        *_, trainer = plan.trainers.values()
-        held = [plan.blueprint.first_arrays(plan.blueprint.shapes), trainer.first_state()]
-        rows = itertools.islice(plan.rows.training(0, Cursor()), plan.settings.batch_size)
-        batch = plan.feeder.batch([row for row, _ in rows], options.accumulate)
+    _, given, _ = new_app().parse_args(["train", *sys.argv[1:]])
+    config = given.arguments.get("config", Config())
+    with jax.set_mesh(mesh := training_mesh(config)):
+        plan = make_plan(config, mesh)
+        *_, take_step = plan.steps().values()
+        arrays = plan.blueprint.first_arrays(plan.blueprint.shapes)
+        state = take_step.first_state(arrays)
+        rows = itertools.islice(plan.inputs.dataset.training(), plan.settings.batch_size)
+        batch = plan.feeder().batch([row for row, _ in rows], plan.micro_batches)
 
         def step():
-            *held[:], found = trainer.step(*held, batch)
+            nonlocal arrays, state
+            arrays, state, found = take_step(arrays, state, batch)
             return found.means["loss"].total
 
         first, waited = float(step()), time.perf_counter() - start

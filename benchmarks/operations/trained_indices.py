@@ -12,13 +12,9 @@ import tempfile
 import jax
 import numpy as np
 
-from jaxdsa._src.commands import cli
 from jaxdsa._src.models.blocks import Choices, Packing
-from jaxdsa._src.training.batches import split_codes
-from jaxdsa._src.training.data.byte_rows import ByteRows, reader_of
-from jaxdsa._src.training.data.files import find_files
-from jaxdsa._src.training.devices import weights_mesh
-from jaxdsa._src.training.export import model_of_run
+from jaxdsa.data import ByteTokenizer, prepare_data
+from jaxdsa.training import Config, train
 
 TOKENS, QUERIES, TOPK, STEPS = 32_768, 4096, 2048, 150
 
@@ -38,16 +34,12 @@ def last_indices(model, tokens):
 def main(target):
     sources = sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("*.py"))
     with tempfile.TemporaryDirectory() as folder:
-        text, run = pathlib.Path(folder, "text.txt"), pathlib.Path(folder, "run")
+        text = pathlib.Path(folder, "text.txt")
         text.write_bytes(b"".join(source.read_bytes() for source in sources))
-        sizes = f"--seq-len={TOKENS}", "--batch-size=1", f"--steps={STEPS}"
-        cli.main(["train", str(text), *sizes, f"--out={run}"])
-        rows = ByteRows(reader_of(find_files([text], None), ()), None, TOKENS, 1)
-        tokens, _ = split_codes(next(rows.held_out(1))())
-        with jax.set_mesh(weights_mesh(1)):
-            model, _ = model_of_run(run, None, "bfloat16")
-            model.set_attributes(stage="sparse")
-            indices = np.asarray(last_indices(model, tokens[None]))[:, -QUERIES:]
+        model = train(Config([text], seq_len=TOKENS, batch_size=1, steps=STEPS, cache=folder)).model
+        rows = prepare_data([text], ByteTokenizer(), seq_len=TOKENS, cache=folder)
+        tokens = next(rows.held_out())().tokens
+        indices = np.asarray(last_indices(model, tokens[None]))[:, -QUERIES:]
     np.save(target, indices)
     shared = np.mean([*map(np.isin, indices[0, 1:], indices[0])])
     print(f"A query shares {shared:.1%} of its keys with the one before.")

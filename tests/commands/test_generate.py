@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from jaxdsa._src.commands.cli import main
-from jaxdsa._src.training.speech import Speech
+from jaxdsa.data import load_tokenizer
 from jaxdsa.nnx import generate, load_model
 from tests.support import DATA
 from tests.training.sources import write_rows, write_source
@@ -21,13 +21,14 @@ def run(tmp_path, capsys):
 
 def test_a_checkpoint_answers_through_its_template(tmp_path, run):
     model = load_model(source := write_source(tmp_path, "llama"))
-    speech = Speech(model, False)
-    prompt = speech.prompt("é?", as_chat=True)
-    assert speech.text(prompt) == "<|start|>user\né?\n<|start|>assistant\n"
+    tokenizer = load_tokenizer(source)
+    prompt, stops = tokenizer.prompt("é?").tokens, tokenizer.stop_tokens
+    assert tokenizer.decode(prompt) == "<|start|>user\né?<|end|>\n<|start|>assistant\n"
     printed = run("generate", source, "--prompt", "é?", "--max-new-tokens", 15)
-    (want,) = generate(model, [prompt], max_new_tokens=15, stop_tokens=speech.stops)
-    assert printed == speech.text(want.tokens.tolist()) + "\n" and len(printed) > 5
-    assert speech.text(speech.prompt("\x1b[2J", as_chat=False)) == r"\x1b[2J"
+    (want,) = generate(model, [prompt], max_new_tokens=15, stop_tokens=stops)
+    assert printed == tokenizer.decode([x for x in want.tokens if x not in stops]) + "\n"
+    assert len(printed) > 5
+    assert tokenizer.decode(tokenizer.prompt("\x1b[2J", raw=True).tokens) == r"\x1b[2J"
 
 
 @pytest.mark.slow

@@ -7,9 +7,6 @@ import numpy as np
 import torch
 import transformers
 
-from jaxdsa._src.training.batches import FIRST, TRAINED, Cursor, split_codes
-from jaxdsa._src.training.data.packed import PackedRows
-
 
 def mean_loss(model, documents):
     """Each is its tokens, and which of them are targets."""
@@ -29,18 +26,15 @@ def losses_of(source, rows, batch_size, lines, weight_decay):
         {"params": [x for x in model.parameters() if x.ndim == rank], "weight_decay": decay}
         for rank, decay in ((1, 0.0), (2, weight_decay))
     ]
-    optimizer, rows = (
-        torch.optim.AdamW(groups, betas=(0.9, 0.95)),
-        PackedRows(rows).training(0, Cursor()),
-    )
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     losses = []
     for line in lines:
-        codes = np.concatenate([row() for row, _ in itertools.islice(rows, batch_size)])
-        tokens, roles = split_codes(codes[codes != 0])
-        starts = np.flatnonzero(roles == FIRST)[1:]
-        loss = mean_loss(
-            model, zip(*(np.split(x, starts) for x in (tokens, roles == TRAINED)), strict=True)
-        )
+        documents = [
+            (row.tokens[row.segment_ids == n], row.trained[row.segment_ids == n])
+            for row in (read() for read, _ in itertools.islice(rows, batch_size))
+            for n in set(row.segment_ids) - {0}
+        ]
+        loss = mean_loss(model, documents)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

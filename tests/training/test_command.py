@@ -2,13 +2,17 @@
 
 import math
 import re
+import typing
 
 import jax
+import numpy as np
 import pytest
 
 from jaxdsa._src.base.device import Device
 from jaxdsa._src.commands.cli import main
-from jaxdsa._src.training.loop import _with_loss_scaling
+from jaxdsa._src.models.presets import PRESETS
+from jaxdsa._src.training.step import _with_loss_scaling
+from jaxdsa.training import Config
 from tests.training.support import finish, free_port, metrics, start
 
 _OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # For a run that spends its time on steps.
@@ -138,11 +142,47 @@ def test_two_processes_reach_the_losses_of_one(alone, launcher, tmp_path):
         (["--lora", "4"], "--lora needs --from"),
         (["--save-every", "5"], "needs --out"),
         (["--out", __file__], "File exists"),
+        (["--lora-alpha", "4"], "--lora-alpha needs --lora"),
+        (["--chat-template", __file__], "--chat-template needs --from"),
+        (["--epochs", "1e308"], "at most 2,147,483,647 steps"),
+        (["--seq-len", "1000000000"], "from 2 to 16,777,216"),
+        (["a", "--held-out", "test-0", "test-1"], "test-1 follows --held-out's file"),
     ],
 )
 def test_bad_options_get_one_line(options, message):
     with pytest.raises(SystemExit, match=f"^jaxdsa: .*{message}.*$"):
         main(["train", *options])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --from a --from b",
+        "train --lr 1 --learning-rate 2",
+        "train --mix 1 --mix 2",
+        "preview --config a --config b",
+        "export run tuned --dtype float32 --dtype float16",
+        "generate run --prompt a --prompt b",
+    ],
+)
+def test_a_repeated_flag_never_drops_its_first_value(words, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(words.split())
+    assert re.fullmatch("jaxdsa: .*--.* multiple times.\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("broken", [lambda *_: np.ones(2) + np.ones(3), lambda *_: [1, 2, 3]])
+def test_a_bug_keeps_its_traceback(broken, monkeypatch):
+    """One fails within a library, and the other where jaxdsa unpacks its result."""
+    monkeypatch.setattr("jaxdsa._src.training.inputs.describe_model", broken)
+    with pytest.raises(ValueError, match=r"broadcast|unpack"):
+        main(["preview"])
+
+
+def test_the_config_offers_every_preset():
+    hints = typing.get_type_hints(Config)
+    models, presets = (typing.get_args(typing.get_args(hints[x])[0]) for x in ("model", "preset"))
+    assert {*models} == {*PRESETS} and {*presets} == {x for some in PRESETS.values() for x in some}
 
 
 @pytest.mark.slow

@@ -14,17 +14,17 @@ from safetensors.numpy import load_file
 
 from jaxdsa import plot
 from jaxdsa._src.commands.cli import main
-from jaxdsa._src.training import memory
-from jaxdsa._src.training import run as run_module
+from jaxdsa._src.training import trainer
+from jaxdsa._src.training.costs import memory
 from jaxdsa._src.training.optimizer import _rounded_at_random
+from jaxdsa.data import load_tokenizer, prepare_data
 from jaxdsa.nnx import IndexerConfig, load_model
 from tests.models.configs import write_config
-from tests.support import DATA, assert_close
-from tests.training.sources import chats, write_rows, write_source
+from tests.support import assert_close
+from tests.training.sources import TEMPLATE, chat, chats, write_rows, write_source, write_tokenizer
 from tests.training.support import assert_same_metrics, finish, free_port, metrics, start, train
 
 slow = pytest.mark.slow
-STORED = DATA / "run_format_2"
 SIZES = "--seq-len", 64, "--batch-size", 8, "--lr", 0.01, "--weight-decay", 0.1
 
 
@@ -185,7 +185,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(data, llama,
 
 @slow
 def test_the_share_of_the_peak_counts_what_a_transformer_needs(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_module, "peak_flops", lambda _: 1e9)
+    monkeypatch.setattr(trainer, "peak_flops", lambda _: 1e9)
     texts = write_rows(tmp_path / "texts.jsonl", [{"text": "x" * 31}] * 40)
     train(texts, "--from", llama, *SIZES, "--steps", 1, "--out", tmp_path / "run")
     weights = sum(x.size for x in tensors(llama).values() if x.ndim == 2)
@@ -197,10 +197,41 @@ def test_the_share_of_the_peak_counts_what_a_transformer_needs(llama, tmp_path, 
 
 
 @slow
-def test_the_stored_format_resumes_as_if_unbroken(tmp_path):
-    run = shutil.copytree(STORED / "out", tmp_path / "run")
-    train(STORED / "chats.jsonl", "--from", STORED / "source", "--out", run)
-    assert_same_metrics(metrics(run), metrics(STORED), 2e-4)
+def test_a_base_model_keeps_its_template_and_stops_at_the_end_of_a_turn(llama, tmp_path, capsys):
+    base, template = shutil.copytree(llama, tmp_path / "base"), tmp_path / "template.jinja"
+    write_tokenizer(base, template=None)
+    template.write_text(written := TEMPLATE.replace("<|end|>", "<|tool|>"))
+    rows = write_rows(tmp_path / "a.jsonl", [{"messages": chat(f"{n}?", "ok")} for n in range(99)])
+    run = tmp_path / "run"
+    options = rows, "--from", base, "--seq-len", 64, "--lr", 0.02, "--out", run
+    with pytest.raises(SystemExit, match="--chat-template"):
+        train(*options)
+    train(*options, "--chat-template", template, "--steps", 60)
+    template.unlink()
+    write_tokenizer(base)  # The source gains another template after the run began.
+    train(*options, "--steps", 90)
+
+    tuned, end = exported(run), load_tokenizer(base).prompt("<|tool|>", raw=True).tokens[-1]
+    assert load_tokenizer(tuned).chat_templates == {"default": written}
+    assert end in json.loads((tuned / "generation_config.json").read_text())["eos_token_id"]
+    capsys.readouterr()
+    for model in run, tuned:
+        main(["generate", str(model), "--prompt", "5?"])
+        assert capsys.readouterr().out == "ok\n"
+
+
+@slow
+def test_chosen_and_scaled_adapters_go_out_and_come_in(data, llama, tmp_path):
+    options = "--lora", 2, "--lora-alpha", 6, "--lora-targets", r"self_attn\.[qv]_proj"
+    train(data, "--from", llama, *SIZES, *options, "--steps", 4, "--out", run := tmp_path / "run")
+    adapter = exported(run, "--adapter")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"]) == (2, 6)
+    assert {name.split(".")[-3] for name in tensors(adapter)} == {"q_proj", "v_proj"}
+    train(data, "--from", adapter, *SIZES, "--lora", 2, "--steps", 1, "--out", tmp_path / "next")
+    assert metrics(tmp_path / "next")[0]["loss"] == pytest.approx(
+        metrics(run)[-1]["loss"], abs=1e-5
+    )
 
 
 def test_updates_below_the_last_bit_of_bfloat16_count_on_average():
@@ -249,6 +280,7 @@ def test_pytorch_takes_the_same_steps_and_gives_the_exported_loss(data, llama, t
     options = data, "--from", llama, *SIZES[2:], "--seq-len", 128, "--held-out", held_out
     train(*options, "--steps", 20, "--out", run := tmp_path / "run", "--cache", tmp_path)
     lines = metrics(run)
-    want = losses_of(llama, next(tmp_path.glob("rows/*/128-1")), 8, lines[1:-1], weight_decay=0.1)
+    rows = prepare_data([data], load_tokenizer(llama), held_out=[held_out], seq_len=128)
+    want = losses_of(llama, rows.training(), 8, lines[1:-1], weight_decay=0.1)
     assert [line["loss"] for line in lines[1:-1]] == pytest.approx(want, rel=1e-3)
     assert lines[-1]["loss"] == pytest.approx(held_out_loss(exported(run), held_out), abs=1e-4)

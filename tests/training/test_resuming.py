@@ -1,15 +1,20 @@
 import json
+import os
 import re
 import shutil
+import threading
 import time
 
 import filelock
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
+from jaxdsa._src.checkpoints.runs.formats import saved_steps
+from jaxdsa._src.checkpoints.runs.reading import newest_step
+from jaxdsa._src.commands.storage_errors import storage_errors_reported_once
+from jaxdsa.nnx import load_model
 from tests.support import DATA
-from tests.training.support import assert_same_metrics, finish, metrics, start, train, without_speed
+from tests.training.support import finish, metrics, start, train, without_speed
 
 STORED = DATA / "run_format_1"
 TEXT = STORED / "text.txt"
@@ -21,41 +26,8 @@ def folder(tmp_path):
     return shutil.copytree(STORED / "out", tmp_path / "run é")
 
 
-def write_format_1(folder, stored):
-    random = np.random.default_rng(0)
-
-    def drawn(low, high):
-        shapes = sorted(stored["shapes"].items())
-        return {name: random.uniform(low, high, shape).astype("float32") for name, shape in shapes}
-
-    arrays = {"parameters": drawn(-0.3, 0.4), "first_moments": drawn(-0.01, 0.01)}
-    arrays |= {"second_moments": drawn(0, 1e-3), "count": np.ones((), "int32")}
-    items = {"run": ocp.args.JsonSave(stored["run"]), "arrays": ocp.args.StandardSave(arrays)}
-    with ocp.CheckpointManager(folder / "checkpoints") as manager:
-        manager.save(1, args=ocp.args.Composite(**items))
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
-def test_the_stored_format_resumes_on_other_devices_as_if_unbroken(folder, capsys):
-    train(TEXT, "--out", folder, "--cp", 2, "--dp", 2)
-    assert "resuming after step 5 of 12" in capsys.readouterr().out
-    assert_same_metrics(metrics(folder), metrics(STORED), 2e-4)
-    assert json.loads((folder / "jaxdsa.json").read_text()) == {"format": 2}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["hybrid", "v4"])
-def test_every_model_of_format_1_resumes(folder, model):
-    """Version 0.1.0 gave these losses from these arrays, which are drawn here to save room."""
-    stored = json.loads((STORED / f"{model}.json").read_text())
-    shutil.rmtree(folder / "checkpoints")
-    (folder / "metrics.jsonl").unlink()
-    write_format_1(folder, stored)
-    train(TEXT, "--out", folder)
-    assert_same_metrics(metrics(folder), stored["metrics"], 2e-4)
 
 
 @pytest.mark.slow
@@ -96,8 +68,7 @@ def refused(folder, message, *options):
         ([TEXT, "--layout", "zigzag_per_document"], "Resume with --layout zigzag"),
         ([TEXT, "--lr", 1], "--learning-rate 0.005, not 1.0"),
         ([TEXT, "--from", "."], "holds a run with no --from"),
-        ([TEXT, TEXT], "other text"),
-        ([], "other text"),
+        ([TEXT, "--optimizer", "muon"], "--optimizer adamw, not muon"),
     ],
 )
 def test_another_run_is_refused(folder, options, message):
@@ -107,7 +78,7 @@ def test_another_run_is_refused(folder, options, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("jaxdsa.json", json.dumps({"format": 3}), "has format 3, and this jaxdsa reads up to 2"),
+        ("jaxdsa.json", json.dumps({"format": 4}), "has format 4, and this jaxdsa reads up to 3"),
         ("jaxdsa.json", "", "does not name a format"),
         ("jaxdsa.json", None, "holds checkpoints, but no jaxdsa.json"),
     ],
@@ -141,7 +112,57 @@ def test_two_runs_do_not_share_a_folder(folder):
 
 
 @pytest.mark.parametrize("out", ["gs://bucket/run", ""])
-def test_an_address_or_an_unset_variable_is_not_taken_for_a_folder(out, capsys):
-    with pytest.raises(SystemExit):
+def test_an_address_or_an_unset_variable_is_not_taken_for_a_folder(out):
+    with pytest.raises(SystemExit, match="must be the path of a folder"):
         train("--out", out)
-    assert "must be the path of a folder" in capsys.readouterr().err
+
+
+def test_other_data_or_another_source_is_refused_whatever_the_files_size_and_time(tmp_path):
+    copy = shutil.copytree(DATA / "run_format_2", tmp_path / "copy")
+    data, source = copy / "chats.jsonl", copy / "source"
+    folder = shutil.copytree(DATA / "run_format_3/out", tmp_path / "run")
+    for files in [], [data, "--held-out", TEXT]:
+        refused(folder, "other text", *files, "--from", source)
+    (template := tmp_path / "template.jinja").write_text("{{ messages }}")
+    refused(folder, "another --chat-template", data, "--from", source, "--chat-template", template)
+
+    for file, old, new, message in (
+        (data, b"ok!", b"no!", "other text"),
+        (source / "tokenizer.json", b"<|tool|>", b"<|loot|>", "another vocabulary"),
+    ):
+        content, before = file.read_bytes(), file.stat()
+        file.write_bytes(content.replace(old, new, 1))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        refused(folder, message, data, "--from", source)
+
+
+@pytest.mark.slow
+def test_a_run_that_saves_every_step_is_read_while_it_goes_on(tmp_path):
+    options = TEXT, "--steps", 10**6, "--seq-len", 48, "--batch-size", 2, "--save-every", 1
+    process = start(*options, "--out", tmp_path)
+
+    def wait_for(step):
+        while max(saved_steps(tmp_path), default=0) < step:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.01)
+
+    try:
+        wait_for(1)
+        with newest_step(tmp_path) as saved:
+            wait_for(saved.progress.step + 4)
+            assert saved.progress.step in saved_steps(tmp_path)
+        assert np.isfinite(load_model(tmp_path).head_bias[...]).all()
+        wait_for(max(saved_steps(tmp_path)) + 2)
+    finally:
+        process.terminate()
+    finish(process, status=(143,))
+    assert len(saved_steps(tmp_path)) == 2
+
+
+def test_a_failure_in_another_thread_is_still_shown(monkeypatch):
+    shown = []
+    monkeypatch.setattr(threading, "excepthook", shown.append)
+    with storage_errors_reported_once():
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        thread.join()
+    assert [failure.exc_type for failure in shown] == [ZeroDivisionError]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pathlib
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxdsa._src.base import device
 from jaxdsa._src.checkpoints.files import Checkpoint
+from jaxdsa._src.checkpoints.runs.formats import is_run
+from jaxdsa._src.checkpoints.runs.model import model_of_run
 from jaxdsa._src.checkpoints.source import read_config
 from jaxdsa._src.checkpoints.stored_model import StoredModel
 from jaxdsa._src.checkpoints.tensors.rounding import checked_float_type
@@ -45,7 +48,8 @@ def load_model(
 
     Args:
       source: A folder with `config.json` and safetensors, or a model's name on the hub. It may
-        also be a PEFT adapter's, or hold one beside its weights. The adapter is then merged.
+        also be a PEFT adapter's, or hold one beside its weights. The adapter is then merged. Or
+        it is the folder of a run of `train`: the model of its last checkpoint, with its adapters.
       dtype: Of the computation: by default bfloat16 on a GPU that has it, and else float32.
       param_dtype: The stored weights are cast to this, but for those that the checkpoint keeps in
         float32 on purpose.
@@ -60,6 +64,13 @@ def load_model(
         with one, its weights are fresh: warm it up before you rely on it.
     """
     options = _options(dtype, param_dtype, cp, implementation, fsdp_axis)
+    if is_run(folder := pathlib.Path(source).expanduser()):
+        changes = {"revision": revision, "rope_theta": rope_theta, "yarn": yarn, "indexer": indexer}
+        for name, value in changes.items():
+            if value is not None:
+                raise ValueError(f"{name} does not go with a run's folder. Export the run first.")
+        return model_of_run(folder, options, mtp="all" if mtp else "none")[0]
+
     checkpoint = Checkpoint.in_folder_or_on_hub(source, revision)
     origin, config = read_config(checkpoint, rope_theta, yarn, mtp, indexer, has_weights=True)
     model = nnx.eval_shape(lambda: LanguageModel(config, options, rngs=nnx.Rngs(0)))

@@ -1,41 +1,88 @@
-"""The command line."""
+"""The command line: its commands, and what they print when they fail."""
 
 import io
+import itertools
+import os
+import pathlib
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
-import jax
+import cyclopts
 
-from jaxdsa._src.commands.doctor import run_doctor
-from jaxdsa._src.commands.options import new_parser
-from jaxdsa._src.training.signals import Stopped
+from jaxdsa._src.commands.config_file import fill_from_config_file
+from jaxdsa._src.commands.signals import Stopped
+
+_PACKAGE = pathlib.Path(__file__).parents[2]
+_COMMANDS = {
+    "train": "Fine-tune a published model, or train a small one on bytes.",
+    "preview": "Show documents as train would see them, with the targets marked.",
+    "export": "Write a run's model as a folder that transformers or PEFT opens.",
+    "generate": "Continue a prompt with a checkpoint or a saved run.",
+    "doctor": "Show versions, devices and implementations, and check each operation.",
+}
+
+
+def new_app() -> cyclopts.App:
+    app = cyclopts.App(
+        name="jaxdsa",
+        help="Long-context training in JAX.",
+        help_format="plaintext",
+        config=fill_from_config_file,
+        default_parameter=cyclopts.Parameter(negative=(), show_default=_shown_default),
+    )
+    for name, summary in _COMMANDS.items():
+        # By name, so that a command is imported only when it runs: `doctor` must not need Flax.
+        app.command(f"jaxdsa._src.commands.{name}:{name}", name=name, help=summary)
+    return app
+
+
+def _shown_default(default: object) -> str | None:
+    return None if default in (None, False, ()) else str(default)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = new_parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would ask for PyTorch.
+    words = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        # Imported here, since `doctor` must start without Flax.
-        if options.command == "train":
-            from jaxdsa._src.training.run import run_training
-
-            run_training(options)
-        elif options.command == "export":
-            from jaxdsa._src.training.export import run_export
-
-            run_export(options)
-        elif options.command == "generate":
-            from jaxdsa._src.commands.generate import run_generation
-
-            run_generation(options)
-        else:
-            sys.exit(0 if run_doctor() else 1)
-    except (ValueError, FloatingPointError, OSError) as error:
+        command, given, _ = new_app().parse_args(words, exit_on_error=False, print_error=False)
+        if "config" in given.arguments:
+            _check_held_out_is_one_file(words, given.arguments["config"].files)
+        command(*given.args, **given.kwargs)
+    except cyclopts.CycloptsError as error:
+        print("jaxdsa:", *str(error).split(), file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # As after `| head`. Python would complain again at its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        sys.exit(f"jaxdsa: {error}")
+    except (ValueError, FloatingPointError) as error:
+        if not _is_a_refusal(error):
+            raise
         sys.exit(f"jaxdsa: {error}")
     except Stopped as stopped:
-        if jax.process_index() == 0:
-            print(f"jaxdsa: {stopped}", file=sys.stderr)
-        sys.exit(stopped.status)
+        stopped.exit()
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
+
+
+def _check_held_out_is_one_file(words: list[str], files: Sequence[pathlib.Path]) -> None:
+    """A shell expands `--held-out test-*` into several files. Only the first is held out."""
+    for place in (n for n, word in enumerate(words) if word == "--held-out"):
+        after = list(itertools.takewhile(lambda word: word[:1] != "-", words[place + 2 :]))
+        if 0 < len(after) < len(files):
+            raise ValueError(
+                f"{after[0]} follows --held-out's file, and would be trained on. Give --held-out "
+                "once for each file, or put all files to train on before it."
+            )
+
+
+def _is_a_refusal(error: Exception) -> bool:
+    """Whether jaxdsa raised it on purpose. Any other is a bug, whose traceback must be seen."""
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = pathlib.Path(origin.filename).is_relative_to(_PACKAGE)
+    return is_ours and (origin.line or "").startswith("raise ")

@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import platform
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,10 @@ class _Check(NamedTuple):
     reference: Callable[..., Any]
     floats: dict[str, np.ndarray]
     fixed: dict[str, Any]
+
+
+def doctor() -> None:
+    sys.exit(0 if run_doctor() else 1)
 
 
 def run_doctor() -> bool:

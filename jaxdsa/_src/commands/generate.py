@@ -1,49 +1,111 @@
 """`jaxdsa generate`."""
 
-import argparse
 import pathlib
+from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from cyclopts import Parameter
 
 from jaxdsa._src.base.device import default_dtype
 from jaxdsa._src.checkpoints.model_loading import load_model
-from jaxdsa._src.generation.api import complete
+from jaxdsa._src.checkpoints.runs.formats import is_run
+from jaxdsa._src.checkpoints.runs.model import model_of_run
+from jaxdsa._src.commands.storage_errors import storage_errors_reported_once
+from jaxdsa._src.data.checkpoint_tokenizer import load_tokenizer
+from jaxdsa._src.data.tokenizer import ByteTokenizer, Tokenizer
+from jaxdsa._src.generation.api import complete, default_stop_tokens
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.models.model import LanguageModel
-from jaxdsa._src.training.devices import FSDP_AXIS, ONE_RANK, cached_programs, weights_mesh
-from jaxdsa._src.training.export import model_of_run
-from jaxdsa._src.training.folder import is_run
-from jaxdsa._src.training.origin import check_installed
-from jaxdsa._src.training.speech import Speech
+from jaxdsa._src.training.config import FloatName
+from jaxdsa._src.training.devices import cached_programs, options_for_weights_mesh, weights_mesh
+from jaxdsa._src.training.options import Count, CountOrZero, Folder, checked
 
 
-def run_generation(options: argparse.Namespace) -> None:
-    with cached_programs(options.cache), jax.set_mesh(weights_mesh(options.fsdp)):
-        key = jax.random.key(options.seed)
-        sampler = Sampler.of(options.temperature, options.top_k, options.top_p, key)
-        model = _model(options)
-        speech, shown = Speech(model, options.trust_remote_code), 0
-        if not (prompt := speech.prompt(options.prompt, as_chat=not options.raw)):
+def generate(
+    source_or_run: str,
+    /,
+    *,
+    prompt: str,
+    raw: bool = False,
+    think: bool = False,
+    chat_template: str | None = None,
+    max_new_tokens: Count = 256,
+    temperature: float | None = None,
+    top_k: Count | None = None,
+    top_p: float | None = None,
+    seed: CountOrZero = 0,
+    revision: str | None = None,
+    source: Annotated[str | None, Parameter(name="--from")] = None,
+    trust_remote_code: bool = False,
+    dtype: FloatName | None = None,
+    fsdp: Count = 1,
+    cache: Folder | None = None,
+) -> None:
+    """It prints as it goes.
+
+    Args:
+      source_or_run: A checkpoint's folder or name, or a run's --out.
+      prompt: The user's turn, if there is a chat template.
+      raw: Continue the text, and apply no template.
+      think: Ask for reasoning, if the template does not by default.
+      chat_template: A Jinja file, or a checkpoint to take the template from.
+      max_new_tokens: The most tokens to write.
+      temperature: With 0, the likeliest token is taken.
+      top_k: Draw among so many of the likeliest tokens.
+      top_p: Draw among the likeliest tokens that reach this probability.
+      seed: For the draws.
+      revision: On the hub: a branch, a tag or a commit.
+      source: A run's source, if it has moved.
+      trust_remote_code: Run the tokenizer's own code.
+      dtype: Of the computation, as in train.
+      fsdp: The devices that divide the weights.
+      cache: A folder for compiled programs. Default: ~/.cache/jaxdsa.
+    """
+    checked("fsdp", fsdp, Count)
+    checked("seed", seed, CountOrZero)
+    checked("cache", cache, Folder | None)
+    mesh = weights_mesh(fsdp)
+    with cached_programs(cache), jax.set_mesh(mesh):
+        sampler = Sampler.of(temperature or 0, top_k, top_p or 1, jax.random.key(seed))
+        model = _model(source_or_run, source, revision, jnp.dtype(dtype or default_dtype()))
+        tokenizer = _tokenizer(model, chat_template, trust_remote_code)
+        asked = tokenizer.prompt(prompt, raw=raw, thinking=think)
+        if not asked.tokens:
             raise ValueError("--prompt is empty, and this model has no token to start with.")
+        stops = [*default_stop_tokens(model), *tokenizer.stop_tokens, *asked.turn_ends]
+        shown = 0
 
         def show(tokens: np.ndarray, *, is_last: bool = False) -> None:
             nonlocal shown
-            text = speech.text(tokens.tolist())
+            text = tokenizer.decode([token for token in tokens.tolist() if token not in stops])
             text = text if is_last else text.rstrip("\ufffd")  # The next token may complete it.
-            print(text[shown:], end="\n" * is_last, flush=True)
+            print(text[shown:], end="\n" if is_last else "", flush=True)
             shown = max(shown, len(text))
 
-        (written,) = complete(
-            model, [prompt], options.max_new_tokens, sampler, speech.stops, show=show
-        )
+        (written,) = complete(model, [asked.tokens], max_new_tokens, sampler, stops, show=show)
         show(written.tokens, is_last=True)
 
 
-def _model(options: argparse.Namespace) -> LanguageModel:
-    dtype, path = options.dtype or default_dtype(), pathlib.Path(options.model).expanduser()
-    if is_run(path):
-        return model_of_run(path, options.source, dtype)[0]
-    check_installed("A checkpoint's tokenizer", "tune", "transformers", "jinja2")
-    placed = {"cp": ONE_RANK, "fsdp_axis": FSDP_AXIS, "revision": options.revision}
-    return load_model(options.model, dtype=dtype, param_dtype=dtype, **placed)
+def _model(
+    name: str, moved_source: str | None, revision: str | None, dtype: jnp.dtype
+) -> LanguageModel:
+    options, path = options_for_weights_mesh(dtype), pathlib.Path(name).expanduser()
+    if not is_run(path):
+        if moved_source is not None:
+            raise ValueError(f"--from is for a run whose source has moved, and {name} is no run.")
+        placed = {"cp": options.cp, "fsdp_axis": options.fsdp_axes}
+        return load_model(name, dtype=dtype, param_dtype=dtype, revision=revision, **placed)
+    if revision is not None:
+        raise ValueError(f"--revision is for a model on the hub, and {name} is a run.")
+    with storage_errors_reported_once():
+        return model_of_run(path, options, keeps_param_dtype=True, moved_source=moved_source)[0]
+
+
+def _tokenizer(model: LanguageModel, chat_template: str | None, trusts_code: bool) -> Tokenizer:
+    if (source := model.source) is None:
+        return ByteTokenizer()
+    carried = None if source.chat_templates is None else dict(source.chat_templates)
+    templates = carried if chat_template is None else chat_template
+    return load_tokenizer(source.checkpoint, chat_template=templates, trust_remote_code=trusts_code)

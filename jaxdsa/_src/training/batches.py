@@ -1,68 +1,45 @@
-"""From rows of coded tokens to batches on the devices.
-
-A code is a token and its role. Whatever the data, a row is one array of codes.
-"""
+"""From rows on the host to batches on the devices."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from jaxdsa._src.data.rows import LazyRow, Row, row_capacity
 from jaxdsa._src.parallel.context import ContextParallel
 from jaxdsa._src.parallel.layouts import to_layout
-from jaxdsa._src.parallel.packing import Strategy, pack_documents
 
-PADDING, FIRST, READ, TRAINED = range(4)  # A document's first token is never predicted.
-LazyRow = Callable[[], np.ndarray]
+Array = TypeVar("Array", jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
-class Cursor(NamedTuple):
-    """How far training has read: whole groups of rows, then rows of the next group."""
+class Batch(NamedTuple, Generic[Array]):
+    """What an objective is given. Under `--cp`, the tokens of a row are stored in its layout.
 
-    groups: int = 0
-    rows: int = 0
+    Attributes:
+      tokens: [B, T].
+      segment_ids: [B, T]. 0 is padding.
+      targets_ahead: [B, T, 1 + MTP depths]: whether the token 1, 2, ... further on is trained on.
+      document_offsets: [B, capacity + 1] for the per-document layout, and else None.
+    """
 
+    tokens: Array
+    segment_ids: Array
+    targets_ahead: Array
+    document_offsets: Array | None
 
-class Batch(NamedTuple):
-    """Arrays are [micro-batches, rows, ...], and stored in the layout."""
-
-    tokens: Any
-    segment_ids: Any
-    counted: Any  # [..., T, depths]: whether the token 1, 2, ... further on is trained on.
-    document_offsets: Any
-
-
-def coded(tokens: Any, roles: Any) -> Any:
-    return (np.asarray(tokens, np.int32) << 2 | roles).astype(np.int32)
-
-
-def split_codes(codes: Any) -> tuple[Any, Any]:
-    return codes >> 2, codes & 3
-
-
-def pack(
-    pieces: Iterable[np.ndarray], length: int, padded_to: int, strategy: Strategy, *, limited: bool
-) -> np.ndarray:
-    """Each piece takes a multiple of `padded_to` tokens: 1, or an even number."""
-    return pack_documents(
-        pieces,
-        length,
-        num_shards=max(padded_to // 2, 1),
-        layout="zigzag_per_document" if padded_to > 1 else "contiguous",
-        capacity=_capacity(length) if limited else None,
-        strategy=strategy,
-    ).tokens
-
-
-def _capacity(length: int) -> int:
-    return max(length // 8, 1)
+    @property
+    def packing(self) -> dict[str, Any]:
+        """The keywords with which a model keeps the documents of a row apart."""
+        return {"segment_ids": self.segment_ids, "document_offsets": self.document_offsets}
 
 
 @dataclasses.dataclass(frozen=True)
 class Feeder:
+    """Its batches have a first axis for the micro-batches."""
+
     rows: int  # In a micro-batch.
     length: int
     padded_to: int
@@ -70,54 +47,62 @@ class Feeder:
     cp: ContextParallel
     mesh: jax.sharding.Mesh
 
-    def shapes(self, micro_batches: int) -> Batch:
-        def of(x: np.ndarray, context: str | None) -> jax.ShapeDtypeStruct:
-            sharding = jax.NamedSharding(self.mesh, jax.P(None, self.cp.batch_axis, context))
-            shape = micro_batches, self.rows, *x.shape[1:]
-            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+    def shapes(self, micro_batches: int) -> Batch[jax.ShapeDtypeStruct]:
+        def shape_of(row: np.ndarray, token_axis: str | None) -> jax.ShapeDtypeStruct:
+            sharding = jax.NamedSharding(self.mesh, jax.P(None, self.cp.batch_axis, token_axis))
+            shape = micro_batches, self.rows, *row.shape[1:]
+            return jax.ShapeDtypeStruct(shape, row.dtype, sharding=sharding)
 
-        *per_token, offsets = self._empty_row
-        shapes = [of(x, self.cp.axis_name) for x in per_token]
-        return Batch._make([*shapes, None if offsets is None else of(offsets, None)])
+        row, axis = self._empty_row, self.cp.axis_name
+        return Batch(
+            shape_of(row.tokens, axis),
+            shape_of(row.segment_ids, axis),
+            shape_of(row.targets_ahead, axis),
+            None if row.document_offsets is None else shape_of(row.document_offsets, None),
+        )
 
-    def batch(self, rows: Sequence[LazyRow], micro_batches: int) -> Batch:
+    def batch(self, rows: Sequence[LazyRow], micro_batches: int) -> Batch[jax.Array]:
         """A process reads only its own devices' rows. Rows that are missing are padding."""
+        row_numbers = np.arange(micro_batches * self.rows).reshape(micro_batches, self.rows)
 
         @functools.cache
-        def stored(number: int) -> Batch:
-            return self._stored(rows[number]()) if number < len(rows) else self._empty_row
+        def laid_out(number: int) -> Batch[np.ndarray]:
+            return self._laid_out(rows[number]()) if number < len(rows) else self._empty_row
 
-        def shard(field: int, index: tuple[slice, ...]) -> np.ndarray:
-            numbers = np.arange(micro_batches * self.rows).reshape(micro_batches, -1)[index[:2]]
-            parts = [stored(number)[field][(0, *index[2:])] for number in numbers.ravel().tolist()]
+        def shard(name: str, index: tuple[slice, ...]) -> np.ndarray:
+            numbers, within_row = row_numbers[index[:2]], (0, *index[2:])
+            parts = [getattr(laid_out(int(number)), name)[within_row] for number in numbers.flat]
             return np.reshape(parts, (*numbers.shape, *parts[0].shape))
 
-        return Batch._make(
-            x and jax.make_array_from_callback(x.shape, x.sharding, functools.partial(shard, n))
-            for n, x in enumerate(self.shapes(micro_batches))
-        )
+        def on_devices(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
+            read = functools.partial(shard, path[0].name)
+            return jax.make_array_from_callback(like.shape, like.sharding, read)
+
+        return jax.tree.map_with_path(on_devices, self.shapes(micro_batches))
 
     @functools.cached_property
-    def _empty_row(self) -> Batch:
-        return self._stored(np.zeros(self.length, np.int32))
+    def _empty_row(self) -> Batch[np.ndarray]:
+        zeros = np.zeros(self.length, np.int32)
+        return self._laid_out(Row(tokens=zeros, segment_ids=zeros, trained=zeros.astype(bool)))
 
-    def _stored(self, codes: np.ndarray) -> Batch:
-        """Arrays [1, ...]."""
-        tokens, roles = split_codes(codes)
-        ids = np.where(roles == PADDING, 0, np.cumsum(roles == FIRST, dtype=np.int32))
-        trained_in = np.pad(
-            np.where(roles == TRAINED, ids, -1), (0, self.depths), constant_values=-1
+    def _laid_out(self, row: Row) -> Batch[np.ndarray]:
+        """As a batch of one row."""
+        ids = row.segment_ids
+        # For each target, the document that it belongs to.
+        target_of = np.pad(np.where(row.trained, ids, -1), (0, self.depths), constant_values=-1)
+        ahead = [target_of[n + 1 :][: self.length] == ids for n in range(self.depths)]
+        offsets = self._document_offsets(ids) if self.cp.layout == "zigzag_per_document" else None
+        tokens, ids, targets_ahead = to_layout(
+            (row.tokens[None], ids[None], np.stack(ahead, axis=-1)[None]),
+            self.mesh.shape[self.cp.axis_name],
+            layout=self.cp.layout,
+            document_offsets=offsets,
         )
-        counted = [trained_in[n + 1 :][: self.length] == ids for n in range(self.depths)]
-        offsets = None
-        if self.cp.layout == "zigzag_per_document":
-            starts, end = np.flatnonzero(roles == FIRST), len(np.trim_zeros(roles, "b"))
-            offsets = np.full(
-                (1, _capacity(self.length) + 1), end + -end % self.padded_to, np.int32
-            )
-            offsets[0, : len(starts)] = starts
-        per_token = tokens[None], ids[None], np.stack(counted, axis=-1)[None]
-        ranks = self.mesh.shape[self.cp.axis_name]
-        return Batch(
-            *to_layout(per_token, ranks, layout=self.cp.layout, document_offsets=offsets), offsets
-        )
+        return Batch(tokens, ids, targets_ahead, offsets)
+
+    def _document_offsets(self, ids: np.ndarray) -> np.ndarray:
+        starts = np.flatnonzero((ids != 0) & (np.diff(ids, prepend=0) != 0))
+        end = len(np.trim_zeros(ids, "b"))
+        offsets = np.full((1, row_capacity(self.length) + 1), end + -end % self.padded_to, np.int32)
+        offsets[0, : len(starts)] = starts
+        return offsets

@@ -1,181 +1,251 @@
 """What a run will do. All that can be refused is checked here, before any weight is read."""
 
-import argparse
-import sys
-from typing import Any
+import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
-from tqdm import tqdm
+import optax
 
 from jaxdsa._src.base.device import default_dtype
 from jaxdsa._src.checkpoints.files import Checkpoint
+from jaxdsa._src.checkpoints.runs import source as sources
+from jaxdsa._src.checkpoints.runs.blueprint import Blueprint
+from jaxdsa._src.checkpoints.runs.settings import CUSTOM, Progress, Settings
+from jaxdsa._src.data.dataset import Cursor
 from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
+from jaxdsa._src.models.blocks import Remat
 from jaxdsa._src.models.model import ModelOptions
-from jaxdsa._src.ops.implementation import choose
-from jaxdsa._src.parallel.layouts import length_multiple
-from jaxdsa._src.training import memory
+from jaxdsa._src.ops.implementation import Implementation, choose
+from jaxdsa._src.training import devices, resuming
 from jaxdsa._src.training.batches import Feeder
-from jaxdsa._src.training.blueprint import Blueprint, model_config
-from jaxdsa._src.training.data.choice import Rows, byte_rows, token_rows
-from jaxdsa._src.training.data.packed import RowShape
-from jaxdsa._src.training.devices import context_parallel, typed, weight_axes
-from jaxdsa._src.training.flops import break_even
-from jaxdsa._src.training.loop import StageTrainer
-from jaxdsa._src.training.optimizer import state_shapes
-from jaxdsa._src.training.origin import check_installed, open_source
-from jaxdsa._src.training.settings import Progress, fitted_to_data, settings_for
+from jaxdsa._src.training.config import Config
+from jaxdsa._src.training.costs import memory
+from jaxdsa._src.training.inputs import Inputs, prepare_inputs
+from jaxdsa._src.training.objectives.loss import Objective
+from jaxdsa._src.training.objectives.next_token import next_token
+from jaxdsa._src.training.optimizer import BuiltIn, Custom, Optimizer, state_shapes
+from jaxdsa._src.training.options import flag_of
+from jaxdsa._src.training.settings import fitted_to_data, fitted_to_devices, settings_for
+from jaxdsa._src.training.step import TrainingStep
 
-REMAT = {"none": False, "blocks": True, "all": "all"}
-_LONGEST_DEFAULT = 32_768
+REMAT: dict[str, Remat] = {"none": False, "blocks": True, "all": "all"}
+
+_OF_THE_BUILT_IN_OPTIMIZERS = (
+    *("optimizer", "learning_rate", "indexer_learning_rate"),
+    *("lr_warmup_steps", "weight_decay", "clip"),
+)
 
 
-class Plan:
-    """It is made under the mesh, and says what it has decided."""
+@dataclasses.dataclass(frozen=True)
+class TrainingPlan:
+    """Use it under its mesh."""
 
-    def __init__(
-        self, options: argparse.Namespace, mesh: jax.sharding.Mesh, saved: Progress | None
-    ) -> None:
-        self.options, self.mesh, self.saved = options, mesh, saved
-        dtype = options.dtype or default_dtype()
-        self.setup = (
-            f"{typed(mesh.shape)} --layout {options.layout} --exchange {options.exchange} "
-            f"--dtype {dtype}"
+    config: Config
+    mesh: jax.sharding.Mesh
+    saved: Progress | None  # Of the run that is resumed.
+    blueprint: Blueprint
+    inputs: Inputs
+    first_row: Cursor
+    objective: Objective
+    transformation: optax.GradientTransformation | None  # The caller's optimiser.
+
+    @property
+    def settings(self) -> Settings:
+        return self.blueprint.settings
+
+    @property
+    def steps_done(self) -> int:
+        return 0 if self.saved is None else self.saved.step
+
+    @property
+    def setup(self) -> str:
+        """The options that may change on resuming, and then change the losses by rounding."""
+        return (
+            f"{devices.as_flags(self.mesh.shape)} --layout {self.config.layout} "
+            f"--exchange {self.config.exchange} --dtype {self.blueprint.options.dtype}"
         )
-        self._path = choose(
-            "jaxdsa train",
-            options.implementation,
-            "xla",
-            lambda _: "mosaic_gpu",
-            lambda _: "the kernels need a 16-bit --dtype" if dtype == "float32" else None,
-        )
-        before, replicas, checkpoint = saved and saved.settings, mesh.size // options.cp, None
-        self.settings = settings_for(options, replicas, dtype, before)
-        if self.settings.source is not None:
-            check_installed("--from", "tune", "transformers", "jinja2")
-            checkpoint, self.settings = open_source(self.settings, before)
-        self._remat = REMAT[options.remat or ("blocks" if checkpoint else "none")]
-        self.blueprint = self._blueprint(checkpoint, dtype)
-        self.rows = self._rows(checkpoint)
-        self.settings = fitted_to_data(self.settings, options, replicas, self.rows, before)
-        self.blueprint.settings = settings = self.settings
-        cp, rows = self.blueprint.options.cp, settings.batch_size // options.accumulate
+
+    @property
+    def rows_on_a_device(self) -> int:
+        """In a micro-batch. If `--accumulate` does not divide the batch, the last is padded."""
+        sharers = _replicas(self.mesh) * self.config.accumulate
+        return math.ceil(self.settings.batch_size / sharers)
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.settings.batch_size / self.feeder().rows)
+
+    def feeder(self) -> Feeder:
+        settings, cp = self.settings, self.blueprint.options.cp
         assert cp is not None
-        sizes = rows, settings.seq_len, settings.padded_to, 1 + settings.mtp_depth
-        self.feeder = Feeder(*sizes, cp, mesh)
-        self._announce()
-        self.trainers = self._trainers(rows // replicas)
+        rows = self.rows_on_a_device * _replicas(self.mesh)
+        depths = 1 + settings.mtp_depth
+        return Feeder(rows, settings.seq_len, settings.padded_to, depths, cp, self.mesh)
 
-    def _blueprint(self, checkpoint: Checkpoint | None, dtype: str) -> Blueprint:
-        settings, mesh = self.settings, self.mesh
-        source, config = model_config(settings, checkpoint)
-        experts = max(getattr(block.mlp, "num_experts", 0) for block in config.all_blocks)
-        # The kernels may decline one layer of a published model. That one alone then warns.
-        implementation: Any = self.options.implementation or (
-            "xla" if self._path == "xla" else None
-        )
-        options = ModelOptions(
-            dtype=jnp.dtype(dtype),
-            param_dtype=jnp.dtype(settings.param_dtype),
-            cp=context_parallel(self.options, mesh, experts),
-            implementation=implementation,
-            fsdp_axes=weight_axes(mesh),
-        )
-        blueprint = Blueprint(settings, source, config, options, self._remat)
-        if (settings.warmup_steps or settings.dense_steps) and not blueprint.selects:
-            raise ValueError(
-                "--warmup-steps and --dense-steps are stages of a model with indexers, and this "
-                "has none. The learning rate's warm-up is --lr-warmup-steps."
-            )
-        learning = blueprint.learning()
-        held = memory.held_bytes([blueprint.shapes, learning, state_shapes(learning)])
-        memory.check_weights_fit(held, memory.capacity(mesh), settings)
-        return blueprint
-
-    def _rows(self, checkpoint: Checkpoint | None) -> Rows:
-        options, settings = self.options, self.settings
-        rows: Rows
-        if checkpoint is None:
-            rows = byte_rows(options, settings.seq_len, settings.padded_to)
-        else:
-            context = self.blueprint.fields.get("max_position_embeddings") or 2**31
-            longest = context if settings.yarn else min(context, _LONGEST_DEFAULT)
-            multiple = length_multiple(options.layout, options.cp)
-            shape = RowShape(settings.seq_len or None, longest, multiple, settings.padded_to)
-            rows = token_rows(options, checkpoint, self.blueprint.config.vocab_size, shape)
-            if min(settings.seq_len, rows.summary["longest"]) > context and not settings.rope_theta:
-                say(
-                    f"jaxdsa: warning: documents reach past the model's context of {context:,} "
-                    "tokens. --yarn or --rope-theta stretches it.",
-                    sys.stderr,
+    def steps(self) -> dict[Stage, TrainingStep]:
+        """For the stage of the saved step, and for those after it."""
+        steps, shapes = {}, self.feeder().shapes(self.micro_batches)
+        for stage, numbers in self.blueprint.stages.items():
+            if self.steps_done <= numbers[-1]:
+                optimizer = _optimizer(self.settings, stage, len(numbers), self.transformation)
+                steps[stage] = TrainingStep(
+                    self.blueprint, stage, self.objective, optimizer, shapes
                 )
-            if settings.sparse_topk:
-                self._warn_if_dense_is_faster(min(rows.length, rows.summary["longest"]))
-        if self.saved and self.saved.text_digest != rows.digest:
+        return steps
+
+    def checked_memory(self, steps: dict[Stage, TrainingStep]) -> int:
+        """Compiles each stage that has steps left, and gives the most bytes that one needs."""
+        done, stages = self.steps_done, self.blueprint.stages
+        programs = [step.program for stage, step in steps.items() if done < stages[stage][-1]]
+        planned = max(map(memory.planned_bytes, programs), default=0)
+        sizes = self.rows_on_a_device, self.micro_batches
+        memory.check_step_fits(planned, memory.capacity(self.mesh), *sizes, self.config.remat)
+        return planned
+
+
+def make_plan(
+    config: Config,
+    mesh: jax.sharding.Mesh,
+    saved: Progress | None = None,
+    objective: Objective | None = None,
+    transformation: optax.GradientTransformation | None = None,
+    *,
+    shows_progress: bool = False,
+) -> TrainingPlan:
+    before = None if saved is None else saved.settings
+    implementation = _implementation(config)
+    settings = settings_for(config, before, **_custom(config, before, objective, transformation))
+    settings = fitted_to_devices(settings, config, before, _replicas(mesh))
+    checkpoint = None
+    if settings.source is not None:
+        checkpoint = sources.open_source(settings)
+        settings = sources.pinned_to(settings, checkpoint)
+        if before is not None:
+            sources.check_same_source(before, settings, checkpoint)
+
+    # Tokenising can take long, so whatever does not depend on the data is refused before it.
+    blueprint = _blueprint(config, settings, checkpoint, mesh, implementation)
+    _check_stages(blueprint)
+    _check_weights_fit(blueprint, mesh, transformation)
+
+    inputs = prepare_inputs(config, settings, checkpoint, shows_progress=shows_progress)
+    first_row = Cursor() if saved is None else resuming.cursor_of(saved, inputs.dataset, config)
+    rows_in_epoch = inputs.dataset.rows_in_epoch
+    settings = inputs.recorded_in(settings)
+    settings = fitted_to_data(settings, config, before, _replicas(mesh), rows_in_epoch)
+    blueprint = _blueprint(config, settings, checkpoint, mesh, implementation)
+    return TrainingPlan(
+        config, mesh, saved, blueprint, inputs, first_row, objective or next_token, transformation
+    )
+
+
+def _replicas(mesh: jax.sharding.Mesh) -> int:
+    """How many groups of devices divide the batch."""
+    return mesh.size // mesh.shape[devices.CONTEXT_AXIS]
+
+
+def _custom(
+    config: Config,
+    saved: Settings | None,
+    objective: Objective | None,
+    transformation: optax.GradientTransformation | None,
+) -> dict[str, str]:
+    """The settings that record what the caller passed. A checkpoint cannot hold code."""
+    if objective is not None and not callable(objective):
+        raise ValueError(f"objective must be a function of a model and a batch, got {objective!r}.")
+    if transformation is not None:
+        if not isinstance(transformation, optax.GradientTransformation):
+            raise ValueError(f"optimizer must be an Optax transformation, got {transformation!r}.")
+        for name in _OF_THE_BUILT_IN_OPTIMIZERS:
+            if getattr(config, name) is not None:
+                raise ValueError(
+                    f"{flag_of(name)} would have no effect on an optimizer that you pass. Build "
+                    "it into the transformation."
+                )
+    custom = {}
+    for name, given in ("objective", objective), ("optimizer", transformation):
+        if given is not None:
+            custom[name] = CUSTOM
+        if saved is not None and (getattr(saved, name) == CUSTOM) != (given is not None):
+            fix = f"Pass train the same {name}=" if given is None else f"Leave {name}= out"
+            had = f"its own {name}" if given is None else f"the built-in {name}"
             raise ValueError(
-                f"{options.out} holds a run on other text. Give the same files in the same order, "
-                "or choose another --out."
+                f"{config.out} holds a run with {had}. {fix} to resume it, or choose another --out."
             )
-        return rows
+    return custom
 
-    def _warn_if_dense_is_faster(self, longest: int) -> None:
-        needed = min(break_even(x) for x in self.blueprint.config.blocks if x.selects)
-        if longest < needed:
-            say(
-                "jaxdsa: warning: on an H100, this selection beats dense attention only from about "
-                f"{needed:,} tokens on, and these documents reach {longest:,}.",
-                sys.stderr,
-            )
 
-    def _announce(self) -> None:
-        options, settings, saved, blueprint = (
-            self.options,
-            self.settings,
-            self.saved,
-            self.blueprint,
+def _implementation(config: Config) -> Implementation | None:
+    """None leaves the choice to each layer, so that one that the kernels decline warns alone."""
+    is_wide = (config.dtype or default_dtype()) == "float32"
+    path = choose(
+        "jaxdsa train",
+        config.implementation,
+        "xla",
+        lambda _: "kernels",
+        lambda _: "the kernels need a 16-bit --dtype" if is_wide else None,
+    )
+    return "xla" if path == "xla" else config.implementation
+
+
+def _blueprint(
+    config: Config,
+    settings: Settings,
+    checkpoint: Checkpoint | None,
+    mesh: jax.sharding.Mesh,
+    implementation: Implementation | None,
+) -> Blueprint:
+    source, model = sources.describe_model(settings, checkpoint)
+    mlps = [block.mlp for block in model.all_blocks]
+    experts = max((mlp.num_experts for mlp in mlps if isinstance(mlp, ExpertsConfig)), default=0)
+    options = ModelOptions(
+        dtype=jnp.dtype(config.dtype or default_dtype()),
+        param_dtype=jnp.dtype(settings.param_dtype),
+        cp=devices.context_parallel(config, mesh, experts),
+        implementation=implementation,
+        fsdp_axes=devices.weight_axes(mesh),
+    )
+    remat = config.remat or ("none" if checkpoint is None else "blocks")
+    return Blueprint(settings, source, model, options, REMAT[remat])
+
+
+def _check_stages(blueprint: Blueprint) -> None:
+    settings = blueprint.settings
+    if (settings.warmup_steps or settings.dense_steps) and not blueprint.selects:
+        raise ValueError(
+            "--warmup-steps and --dense-steps are stages of a model with indexers, and this "
+            "has none. The learning rate's warm-up is --lr-warmup-steps."
         )
-        size = sum(like.size for like in blueprint.shapes.values())
-        learning = sum(like.size for like in blueprint.learning().values())
-        name = f"{settings.model} {settings.preset}"
-        if settings.source:
-            name = f"{settings.source} at {settings.revision}"
-            name += " with random weights" * settings.random_weights
-        say(self.rows.describe())
-        say(
-            f"model: {name}, {size:,} parameters, "
-            f"{settings.batch_size} rows of {settings.seq_len} tokens a step"
-        )
-        adapters = f" with adapters of rank {settings.lora}" * (settings.lora > 0)
-        say(
-            f"training: {learning:,} parameters{adapters}, for {settings.last_step:,} steps, at a "
-            f"learning rate of {settings.learning_rate:g}"
-        )
-        kind = self.mesh.devices.flat[0].device_kind
-        say(f"devices: {self.mesh.size} x {kind}, {options.layout}, {options.exchange}")
-        say(f"implementation: {self._path}, {blueprint.options.dtype}")
-        if saved:
-            longer = ", on a longer schedule" * (settings.steps > saved.settings.steps)
-            say(f"resuming after step {saved.step} of {settings.last_step}{longer}")
-            if saved.setup not in (None, self.setup):
-                say(f"it was saved with {saved.setup}, and goes on with {self.setup}")
-
-    def _trainers(self, rows_each: int) -> dict[Stage, StageTrainer]:
-        """From the stage of the saved step on. Each that has steps left is compiled."""
-        step, stages = self.saved.step if self.saved else 0, self.blueprint.stages
-        trainers = {
-            stage: StageTrainer(self.blueprint, stage, self.feeder, self.options.accumulate)
-            for stage, steps in stages.items()
-            if step <= steps[-1]
-        }
-        programs = [x.program for stage, x in trainers.items() if step < stages[stage][-1]]
-        if programs:
-            planned, room = max(map(memory.planned_bytes, programs)), memory.capacity(self.mesh)
-            memory.check_step_fits(planned, room, rows_each, self.options, self._remat)
-            say(f"memory: {memory.in_words(planned)} of each device's {memory.in_words(room)}")
-        return trainers
+    if settings.dense_steps and not blueprint.learning("dense"):
+        raise ValueError("Nothing would learn in --dense-steps: --lora-targets has only indexers.")
 
 
-def say(line: str, stream: Any = None) -> None:
-    if jax.process_index() == 0:
-        tqdm.write(line, stream or sys.stdout)
-        (stream or sys.stdout).flush()
+def _check_weights_fit(
+    blueprint: Blueprint,
+    mesh: jax.sharding.Mesh,
+    transformation: optax.GradientTransformation | None,
+) -> None:
+    gradients = blueprint.learning()
+    state = state_shapes(_optimizer(blueprint.settings, "sparse", 1, transformation), gradients)
+    held = memory.held_bytes([blueprint.shapes, gradients, state])
+    memory.check_weights_fit(held, memory.capacity(mesh), blueprint.settings)
+
+
+def _optimizer(
+    settings: Settings,
+    stage: Stage,
+    steps: int,
+    transformation: optax.GradientTransformation | None,
+) -> Optimizer:
+    if transformation is not None:
+        return Custom(transformation)
+    return BuiltIn(
+        uses_muon=settings.optimizer == "muon",
+        steps=steps,
+        rate=settings.indexer_learning_rate if stage == "warmup" else settings.learning_rate,
+        rising_steps=steps // 20 if settings.lr_warmup_steps is None else settings.lr_warmup_steps,
+        weight_decay=settings.weight_decay,
+        clip=settings.clip,
+    )

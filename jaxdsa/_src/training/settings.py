@@ -1,175 +1,167 @@
-"""What decides a run's losses, from its options and from the run that it resumes."""
+"""A run's settings: from its config, the run that it resumes, and the defaults."""
 
-import argparse
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.base.device import default_dtype
+from jaxdsa._src.checkpoints.runs.settings import Settings
+from jaxdsa._src.checkpoints.runs.source import with_source
 from jaxdsa._src.layers.indexer.config import IndexerConfig
+from jaxdsa._src.models.presets import PRESETS
 from jaxdsa._src.ops.implementation import kernels_run_here
 from jaxdsa._src.parallel.layouts import length_multiple
-from jaxdsa._src.training.batches import Cursor
-from jaxdsa._src.training.presets import PRESETS
+from jaxdsa._src.training.config import Config
+from jaxdsa._src.training.options import LARGEST_COUNT, flag_of
 
 _ONLY_WITH_SOURCE = "revision", "random_weights", "lora", "rope_theta", "yarn", "sparse_topk"
+_NEEDS = {"sparse_block": "sparse_topk", "lora_alpha": "lora", "lora_targets": "lora"}
 _RETROFIT_WARMUP = 200
 _STEPS_IN_EPOCH, _TOKENS_IN_STEP = 100, 32_768  # What a default batch aims at.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Saved with every checkpoint. All but `padded_to` are options. A size of 0 is still open."""
+def settings_for(config: Config, saved: Settings | None, **given: str) -> Settings:
+    """The sizes that depend on the data or the devices may still be open.
 
-    model: str | None = None
-    preset: str | None = None
-    source: str | None = None
-    revision: str | None = None
-    random_weights: bool = False
-    lora: int = 0
-    param_dtype: str = "float32"
-    rope_theta: float | None = None
-    yarn: float | None = None
-    mtp_depth: int = 0
-    sparse_topk: int = 0
-    sparse_block: int = 0
-    seed: int = 0
-    dense_steps: int = 0
-    warmup_steps: int = 0
-    steps: int = 0
-    seq_len: int = 0
-    batch_size: int = 0
-    padded_to: int
-    learning_rate: float
-    indexer_learning_rate: float
-    lr_warmup_steps: int | None = None
-    weight_decay: float = 0.0
-    clip: float = 1.0
-
-    @property
-    def last_step(self) -> int:
-        return self.dense_steps + self.warmup_steps + self.steps
-
-
-class Progress(NamedTuple):
-    """All of a checkpoint but its arrays."""
-
-    settings: Settings
-    text_digest: str
-    step: int
-    cursor: Cursor
-    # A checkpoint may lack these two.
-    save_every: int | None
-    setup: str | None  # The options that may change, as they would be typed.
-
-
-def settings_for(
-    options: argparse.Namespace, replicas: int, dtype: str, saved: Settings | None
-) -> Settings:
-    """A preset's sizes grow to fit the mesh. Given and saved ones are refused instead."""
-    given = {name: getattr(options, name, None) for name in Settings.__annotations__}
-    chosen = {name: value for name, value in given.items() if value is not None}
-    multiple = length_multiple(options.layout, options.cp)
-    padded_to = multiple if options.layout == "zigzag_per_document" else 1
-    unit = replicas * options.accumulate
-    if saved:
-        _check_same_run(options, chosen, saved)
-        settings = dataclasses.replace(saved, **chosen)
+    `given` are settings that come from elsewhere than the config.
+    """
+    names = {field.name for field in dataclasses.fields(Settings)} - {"epochs"}
+    chosen = {name: x for name, x in vars(config).items() if name in names and x is not None}
+    chosen |= given
+    multiple = length_multiple(config.layout, config.cp)
+    padded_to = multiple if config.layout == "zigzag_per_document" else 1
+    if saved is not None:
+        _check_same_run(config, chosen, saved)
+        settings = dataclasses.replace(with_source(saved, config.source), **chosen)
+    elif config.source is not None:
+        settings = Settings(padded_to=padded_to, **_defaults_with_source(config) | chosen)
     else:
-        for_source = "source" in chosen
-        defaults = _for_source(chosen, dtype) if for_source else _for_preset(chosen, multiple, unit)
-        settings = Settings(padded_to=padded_to, **defaults | chosen)
-    for name in _ONLY_WITH_SOURCE if settings.source is None else ("model", "preset"):
-        if getattr(settings, name):
-            fault = "needs" if settings.source is None else "does not go with"
-            raise ValueError(f"{_option(name)} {fault} --from.")
-    if settings.sparse_block and not settings.sparse_topk:
-        raise ValueError("--sparse-block needs --sparse-topk.")
+        settings = Settings(padded_to=padded_to, **_defaults_of_preset(config, multiple) | chosen)
+    _check_combination(config, settings)
 
-    layout = f"the {options.layout} layout with --cp {options.cp}"
-    sharers = f"{replicas} groups of devices" + f" with --accumulate {options.accumulate}" * (
-        options.accumulate > 1
-    )
-    for option, size, divisor, reason in (
-        ("--batch-size", settings.batch_size, unit, sharers),
-        ("--seq-len", settings.seq_len, multiple, layout),
-    ):
-        if size % divisor:
-            hint = f"{options.out} has {size}" if saved else f"try {size + -size % divisor}"
-            raise ValueError(f"{option} must be a multiple of {divisor} for {reason}; {hint}.")
+    layout = f"the {config.layout} layout with --cp {config.cp}"
+    _check_multiple(config, saved, "seq_len", settings.seq_len, multiple, layout)
     if settings.padded_to % padded_to:
         raise ValueError(
-            f"{options.out} pads documents to a multiple of {settings.padded_to}, and {layout} "
+            f"{config.out} pads documents to a multiple of {settings.padded_to}, and {layout} "
             f"needs {padded_to}. Resume with --layout zigzag."
         )
     return settings
 
 
-def fitted_to_data(
-    settings: Settings,
-    options: argparse.Namespace,
-    replicas: int,
-    rows: Any,
-    saved: Settings | None,
+def fitted_to_devices(
+    settings: Settings, config: Config, saved: Settings | None, replicas: int
 ) -> Settings:
-    """With the sizes that were still open."""
-    batch_size, steps = settings.batch_size, settings.steps
-    if not batch_size:
-        wanted = max(min(rows.rows_in_epoch // _STEPS_IN_EPOCH, _TOKENS_IN_STEP // rows.length), 1)
-        batch_size = wanted + -wanted % (replicas * options.accumulate)
-    if options.epochs or not steps:
-        steps = math.ceil((options.epochs or 1) * rows.rows_in_epoch / batch_size)
-        if saved:
-            _check_same_run(options, {"steps": steps}, saved)
-    return dataclasses.replace(settings, seq_len=rows.length, batch_size=batch_size, steps=steps)
+    """A preset's batch grows to fit the mesh. A given or a saved one is refused instead."""
+    if config.batch_size is None and saved is None:
+        return dataclasses.replace(settings, batch_size=_round_up(settings.batch_size, replicas))
+    sharers, divisor = f"{replicas} groups of devices", replicas
+    if config.batch_size is not None and config.accumulate > 1:
+        sharers += f" with --accumulate {config.accumulate}"
+        divisor *= config.accumulate
+    _check_multiple(config, saved, "batch_size", settings.batch_size, divisor, sharers)
+    return settings
 
 
-def _for_preset(chosen: dict[str, Any], multiple: int, unit: int) -> dict[str, Any]:
-    model = chosen.get("model", "dsa")
-    name = chosen.get("preset", "small" if kernels_run_here() else "tiny")
+def fitted_to_data(
+    settings: Settings, config: Config, saved: Settings | None, replicas: int, rows_in_epoch: int
+) -> Settings:
+    """With the batch's size and the number of steps, if those were still open."""
+    if not settings.batch_size:
+        batch_size = _round_up(default_batch_size(rows_in_epoch, settings.seq_len), replicas)
+        settings = dataclasses.replace(settings, batch_size=batch_size)
+    if config.steps is not None:
+        settings = dataclasses.replace(settings, epochs=None)
+    elif not settings.steps or config.epochs not in (None, settings.epochs):
+        epochs = config.epochs or 1
+        steps = math.ceil(min(epochs * rows_in_epoch / settings.batch_size, LARGEST_COUNT + 1))
+        if saved is not None and saved.began_before_format_3 and saved.epochs is None:
+            steps = max(steps, saved.steps)  # Its steps were counted in rows of another packing.
+        elif saved is not None:
+            _check_same_run(config, {"steps": steps}, saved)
+        settings = dataclasses.replace(settings, steps=steps, epochs=epochs)
+    if settings.last_step > LARGEST_COUNT:
+        raise ValueError(
+            f"A run may take at most {LARGEST_COUNT:,} steps. Give fewer --epochs or --steps."
+        )
+    return settings
+
+
+def default_batch_size(rows_in_epoch: int, length: int) -> int:
+    return max(min(rows_in_epoch // _STEPS_IN_EPOCH, _TOKENS_IN_STEP // length), 1)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _defaults_of_preset(config: Config, multiple: int) -> dict[str, Any]:
+    model = config.model or "dsa"
+    name = config.preset or ("small" if kernels_run_here() else "tiny")
     check_choice(f"--preset for --model {model}", name, PRESETS[model])
     preset = PRESETS[model][name]
-    rate = chosen.get("learning_rate", preset.learning_rate)
+    rate = config.learning_rate or preset.learning_rate
     return {
         "model": model,
         "preset": name,
         "steps": preset.steps,
-        "seq_len": preset.length + -preset.length % multiple,
-        "batch_size": preset.rows + -preset.rows % unit,
+        "seq_len": _round_up(preset.length, multiple),
+        "batch_size": preset.rows,
         "learning_rate": rate,
         "indexer_learning_rate": rate,
     }
 
 
-def _for_source(chosen: dict[str, Any], dtype: str) -> dict[str, Any]:
-    adapts, topk = chosen.get("lora"), chosen.get("sparse_topk")
-    return {
-        "learning_rate": 2e-4 if adapts or chosen.get("random_weights") else 2e-5,
-        "indexer_learning_rate": 1e-3,
-        "warmup_steps": _RETROFIT_WARMUP if topk else 0,
-        # Saved as a number, so that the run keeps it whatever the default becomes.
-        "sparse_block": IndexerConfig(topk=topk).block_size if topk else 0,
+def _defaults_with_source(config: Config) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"learning_rate": 2e-5, "indexer_learning_rate": 1e-3}
+    if config.lora or config.random_weights:
+        defaults["learning_rate"] = 2e-4
+    if config.lora and (config.dtype or default_dtype()) == "bfloat16":
         # Frozen weights are rounded to that type for each product anyway.
-        "param_dtype": "bfloat16" if adapts and dtype == "bfloat16" else "float32",
-    }
+        defaults["param_dtype"] = "bfloat16"
+    if config.sparse_topk:
+        defaults["warmup_steps"] = _RETROFIT_WARMUP
+        # Saved as a number, so that the run keeps it whatever the default becomes.
+        defaults["sparse_block"] = IndexerConfig(topk=config.sparse_topk).block_size
+    return defaults
 
 
-def _option(name: str) -> str:
-    return "--from" if name == "source" else f"--{name.replace('_', '-')}"
+def _check_combination(config: Config, settings: Settings) -> None:
+    if settings.source is None:
+        given = [name for name in _ONLY_WITH_SOURCE if getattr(settings, name)]
+        if config.chat_template is not None:
+            given.append("chat_template")
+        if given:
+            raise ValueError(f"{flag_of(given[0])} needs --from.")
+    elif settings.model or settings.preset:
+        raise ValueError(f"{'--model' if settings.model else '--preset'} does not go with --from.")
+    for name, needed in _NEEDS.items():
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise ValueError(f"{flag_of(name)} needs {flag_of(needed)}.")
 
 
-def _check_same_run(options: argparse.Namespace, chosen: dict[str, Any], saved: Settings) -> None:
-    """A source may have moved: its revision says whether it is the same."""
+def _check_multiple(
+    config: Config, saved: Settings | None, name: str, size: int, divisor: int, reason: str
+) -> None:
+    if size % divisor:
+        hint = f"{config.out} has {size}" if saved else f"try {_round_up(size, divisor)}"
+        raise ValueError(f"{flag_of(name)} must be a multiple of {divisor} for {reason}; {hint}.")
+
+
+def _check_same_run(config: Config, chosen: Mapping[str, Any], saved: Settings) -> None:
     for name, new in chosen.items():
         old = getattr(saved, name)
-        may_differ = saved.source and name in ("source", "revision")
-        if new != old and not may_differ and not (name == "steps" and new > old):
-            had = (
-                f"no {_option(name)}"
-                if old is None or old is False
-                else f"{_option(name)} {old}, not {new}"
-            )
-            raise ValueError(
-                f"{options.out} holds a run with {had}. "
-                "Leave the option out to resume it, or choose another --out."
-            )
+        # A source may have moved. `check_same_source` compares what it holds.
+        may_move = saved.source is not None and name in ("source", "revision")
+        grows = name == "steps" and new > old
+        if new == old or may_move or grows:
+            continue
+        had = f"{flag_of(name)} {old}, not {new}"
+        if old is None or old is False:
+            had = f"no {flag_of(name)}"
+        raise ValueError(
+            f"{config.out} holds a run with {had}. "
+            "Leave the option out to resume it, or choose another --out."
+        )

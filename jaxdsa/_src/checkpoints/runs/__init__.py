@@ -1,0 +1,1 @@
+"""Saved runs: their settings, their formats, and the models that they hold."""

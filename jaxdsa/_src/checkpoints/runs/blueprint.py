@@ -1,0 +1,179 @@
+"""A run's model as arrays by name: their shapes, where each comes from, and which learn."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdsa._src.checkpoints.runs.settings import Settings
+from jaxdsa._src.checkpoints.source import Source
+from jaxdsa._src.checkpoints.stored_model import StoredModel
+from jaxdsa._src.layers.attention.base import Stage, indexer_parameters
+from jaxdsa._src.models.arrays import arrays_of
+from jaxdsa._src.models.blocks import Remat
+from jaxdsa._src.models.config import ModelConfig
+from jaxdsa._src.models.lora import USUAL_TARGETS, add_lora
+from jaxdsa._src.models.model import LanguageModel, ModelOptions
+
+Arrays = dict[str, jax.Array]
+Shapes = dict[str, jax.ShapeDtypeStruct]
+
+_INDEXER_TARGETS = r"self_attn\.indexer\.[\w.]+"
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """Use it under the mesh, if there is one. It reads no weights until they are asked for."""
+
+    settings: Settings
+    source: Source | None
+    source_config: ModelConfig
+    options: ModelOptions
+    remat: Remat = True
+
+    @functools.cached_property
+    def config(self) -> ModelConfig:
+        """The source's, with fresh blocks for the MTP depths that it lacks."""
+        config = self.source_config
+        like = config.all_blocks[0] if self.source is None else config.all_blocks[-1]
+        fresh = (like,) * (self.settings.mtp_depth - config.mtp_depth)
+        return dataclasses.replace(config, mtp_blocks=config.mtp_blocks + fresh)
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        model, stored = self._abstract_model, self._stored_model
+        specs = jax.tree.leaves(self.options.placement.specs(model))
+        shapes = {}
+        for (name, like), spec in zip(arrays_of(model).items(), specs, strict=True):
+            dtype = stored.dtypes.get(_without_adapter(name), like.dtype) if stored else like.dtype
+            shapes[name] = jax.ShapeDtypeStruct(like.shape, dtype, sharding=_sharding(spec))
+        return shapes
+
+    @property
+    def selects(self) -> bool:
+        return any(block.selects for block in self.config.all_blocks)
+
+    @property
+    def stages(self) -> dict[Stage, range]:
+        """The steps of each stage that has any."""
+        indexers_are_frozen = self.selects and not self._indexers & self._may_learn
+        lengths: dict[Stage, int] = {
+            "dense": self.settings.dense_steps,
+            "warmup": self.settings.warmup_steps,
+            "frozen" if indexers_are_frozen else "sparse": self.settings.steps,
+        }
+        stages, first = {}, 1
+        for stage, length in lengths.items():
+            if length:
+                stages[stage] = range(first, first + length)
+                first += length
+        return stages
+
+    def learning(self, stage: Stage | None = None) -> Shapes:
+        """The shapes of what learns in that stage, or in any."""
+        names = self._may_learn
+        if stage == "warmup":
+            names = names & self._indexers
+        elif stage == "dense":
+            names = names - self._indexers
+        return {name: self.shapes[name] for name in sorted(names)}
+
+    def model(self, arrays: Mapping[str, jax.Array], stage: Stage) -> LanguageModel:
+        structure = jax.tree.structure(self._abstract_model)
+        model = jax.tree.unflatten(structure, [arrays[name] for name in self.shapes])
+        model.set_attributes(stage=stage, raise_if_not_found=False)
+        model.source, model.remat = self.source, self.remat
+        if self._stored_model is not None:
+            model.route_tables = self._stored_model.route_tables()
+        return model
+
+    def first_arrays(self, names: Collection[str]) -> Arrays:
+        """From the source where it has them, and else from the seed."""
+        arrays, fresh = {}, {}
+        for name in names:
+            in_source, like = _without_adapter(name), self.shapes[name]
+            if self._stored_model is not None and in_source in self._published:
+                arrays[name] = self._stored_model.array(in_source, like.sharding)
+            else:
+                fresh[name] = like
+
+        @jax.jit(out_shardings={name: like.sharding for name, like in fresh.items()})
+        def draw() -> Arrays:
+            # In the run's own type, since another type would draw other values.
+            drawn = arrays_of(self._new_model(jnp.dtype(self.settings.param_dtype)))
+            return {name: drawn[name].astype(like.dtype) for name, like in fresh.items()}
+
+        return arrays | draw() if fresh else arrays
+
+    @functools.cached_property
+    def _abstract_model(self) -> LanguageModel:
+        return nnx.eval_shape(lambda: self._new_model(self.options.param_dtype))
+
+    @functools.cached_property
+    def _abstract_source_model(self) -> LanguageModel:
+        config, options = self.source_config, self.options
+        return nnx.eval_shape(lambda: LanguageModel(config, options, rngs=nnx.Rngs(0)))
+
+    @functools.cached_property
+    def _stored_model(self) -> StoredModel | None:
+        if self.source is None or not self.source.has_weights:
+            return None
+        return StoredModel(self.source, self._abstract_source_model)
+
+    @functools.cached_property
+    def _published(self) -> set[str]:
+        """The arrays of the source's own model: neither added indexers nor fresh depths."""
+        names = arrays_of(self._abstract_source_model)
+        return {name for name in names if self.source is None or not self.source.adds(name)}
+
+    @functools.cached_property
+    def _indexers(self) -> set[str]:
+        return _names(self._abstract_model, indexer_parameters)
+
+    @functools.cached_property
+    def _may_learn(self) -> set[str]:
+        """Under adapters, what was added to the source's model still learns whole."""
+        frozen = self._published if self.settings.lora else set()
+        parameters = _names(self._abstract_model, nnx.Param)
+        return {name for name in parameters if _without_adapter(name) not in frozen}
+
+    def _new_model(self, param_dtype: jnp.dtype) -> LanguageModel:
+        settings = self.settings
+        options = dataclasses.replace(self.options, param_dtype=param_dtype)
+        model = LanguageModel(self.config, options, rngs=nnx.Rngs(settings.seed))
+        if self.source is None:  # A byte model starts with even guesses, and learns faster so.
+            assert model.lm_head is not None
+            model.embed_tokens.embedding[...] *= 50
+            model.lm_head.kernel[...] *= 0
+        elif settings.lora:
+            targets = settings.lora_targets or USUAL_TARGETS
+            if settings.warmup_steps and not self.source.adds_indexers:
+                targets += f"|{_INDEXER_TARGETS}"  # Or nothing would learn in the warm-up.
+            model.source = self.source  # Its family says which projections are stored fused.
+            add_lora(
+                model,
+                settings.lora,
+                rngs=nnx.Rngs(settings.seed + 1),
+                targets=targets,
+                alpha=settings.lora_alpha,
+                fuse=not settings.began_before_format_3,
+            )
+        return model
+
+
+def _sharding(spec: jax.P) -> jax.sharding.Sharding:
+    if (mesh := jax.sharding.get_mesh()).empty:
+        return jax.sharding.SingleDeviceSharding(jax.extend.backend.get_default_device())
+    return jax.NamedSharding(mesh, spec)
+
+
+def _without_adapter(name: str) -> str:
+    return name.replace(".base_module.", ".")
+
+
+def _names(model: LanguageModel, kind: nnx.filterlib.Filter) -> set[str]:
+    return {".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(model, kind))}

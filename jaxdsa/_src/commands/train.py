@@ -1,0 +1,69 @@
+"""`jaxdsa train`: the trainer, with a terminal, signals and a launcher's environment."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import jax
+from cyclopts import Parameter
+from tqdm import tqdm
+
+from jaxdsa._src.commands.config_file import ConfigFile
+from jaxdsa._src.commands.signals import Stopped, deferred_signals
+from jaxdsa._src.commands.storage_errors import storage_errors_reported_once
+from jaxdsa._src.training import trainer
+from jaxdsa._src.training.config import Config
+from jaxdsa._src.training.reports.reporter import ProgressBar
+
+_DEFAULTS = Config()
+
+
+def train(
+    config: Annotated[Config, Parameter(name="*")] = _DEFAULTS, *, config_file: ConfigFile = None
+) -> None:
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU unused.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    with storage_errors_reported_once():
+        trainer.train(_with_the_launchers_processes(config), reporter=_Terminal(config))
+
+
+def _with_the_launchers_processes(config: Config) -> Config:
+    if "SLURM_STEP_NODELIST" in os.environ:  # Only srun sets it. JAX asks Slurm for the rest.
+        processes = config.num_processes or int(os.environ.get("SLURM_NTASKS", 1))
+        return dataclasses.replace(config, num_processes=processes)
+    given = config.coordinator, config.num_processes, config.process_id
+    if None in given and given != (None, None, None):
+        raise ValueError("--coordinator, --num-processes and --process-id go together.")
+    return config
+
+
+class _Terminal(ProgressBar):
+    """Notes go to standard output, and a signal stops the run after its step."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(seconds_between_updates=0.2 if sys.stderr.isatty() else 10)
+        self._out = config.out
+
+    def note(self, text: str) -> None:
+        if jax.process_index() == 0:
+            tqdm.write(text, sys.stdout)
+            sys.stdout.flush()
+
+    def warn(self, text: str) -> None:
+        super().note(f"jaxdsa: warning: {text}")
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        with deferred_signals() as self._stop_after:
+            yield
+
+    def reason_to_stop(self, step: int) -> Stopped | None:
+        if (number := self._stop_after(step)) is None:
+            return None
+        outcome = f"It is saved in {self._out}: run the same command to resume."
+        if self._out is None:
+            outcome = "Nothing is saved without --out."
+        return Stopped(number, f"after step {step}. {outcome}")

@@ -1,0 +1,89 @@
+"""The arithmetic that a step needs, with no recomputation, and what a GPU can do."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdsa._src.checkpoints.runs.blueprint import Blueprint
+from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.layers.attention.compressed_config import (
+    WINDOW,
+    CompressedSparseAttentionConfig,
+    ratio_of,
+)
+from jaxdsa._src.layers.attention.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.models.config import BlockConfig
+
+# NVIDIA's figures for dense bfloat16, in TFLOP/s. The first name that a device's kind holds counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_FACTORS = "kernel", "lora_a", "lora_b"
+
+
+def peak_flops(kind: str) -> float | None:
+    return next((1e12 * peak for name, peak in _PEAKS.items() if name in kind), None)
+
+
+def break_even(block: BlockConfig) -> int:
+    """About the length from which a layer with an added indexer beats the dense one on an H100.
+
+    Dense attention costs a head half the length. The costs of a selected row are fitted to the
+    lengths that the scripts in `benchmarks/layers` find, in the same unit.
+    """
+    layer: Any = block.attention
+    if not isinstance(block.attention, GroupedQueryAttentionConfig):
+        return 15 * layer.indexer.topk // 2
+    group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
+    if layer.head_dim > 128:
+        cost = 155.0
+    else:  # The kernel for large blocks pads them to 128 rows.
+        cost = 17 + 1.4 * max(group, 8) * 128 / size if size >= 32 else 205
+    return int(round(2 * layer.indexer.topk * cost / group, -2))
+
+
+def step_flops(
+    blueprint: Blueprint, stage: Stage, position: jax.Array, real: jax.Array
+) -> jax.Array:
+    """For tokens at these positions in their documents."""
+    config, learning = blueprint.config, blueprint.learning(stage)
+    backward = stage != "warmup"  # Else it passes through the indexers alone.
+    mlps: list[Any] = [block.mlp for block in config.all_blocks]
+    used = max(
+        (x.num_experts_per_tok / x.num_experts for x in mlps if hasattr(x, "expert")), default=1
+    )
+    head = "embed_tokens.embedding" if config.tie_word_embeddings else "lm_head.kernel"
+    weights = 0.0
+    for name, like in blueprint.shapes.items():
+        if name == head or name.endswith(_FACTORS):
+            times = 1 + config.mtp_depth if name == head else used if ".experts." in name else 1
+            weights += math.prod(like.shape) * times * (3 if name in learning else 1 + backward)
+    seen, layers = position.astype(jnp.float32) + 1, [x.attention for x in config.all_blocks]
+    mixing = sum(layers.count(x) * _mixing(x, stage, seen) for x in dict.fromkeys(layers))
+    return 2 * jnp.where(real, weights + mixing * (1 + 2 * backward), 0).sum()
+
+
+def _mixing(layer: Any, stage: Stage, seen: jax.Array) -> Any:
+    """Multiplications in the forward pass of a token that sees so many. Indexers are left out."""
+    if isinstance(layer, GatedDeltaNetConfig):
+        return (
+            3.0
+            * layer.linear_num_value_heads
+            * layer.linear_key_head_dim
+            * layer.linear_value_head_dim
+        )
+    if isinstance(layer, KimiDeltaAttentionConfig):
+        return 3.0 * layer.num_heads * layer.head_dim**2
+    selects, indexer = stage in ("sparse", "frozen"), getattr(layer, "indexer", None)
+    topk = indexer.topk if selects and indexer else math.inf
+    if isinstance(layer, GroupedQueryAttentionConfig):
+        keys, width = jnp.minimum(seen, layer.sliding_window or topk), 2 * layer.head_dim
+    elif isinstance(layer, CompressedSparseAttentionConfig):
+        rows = 0 if layer.layer_type == WINDOW else seen // ratio_of(layer)
+        rows = jnp.minimum(rows, layer.index_topk if selects and layer.has_indexer else math.inf)
+        keys, width = jnp.minimum(seen, layer.sliding_window) + rows, 2 * layer.head_dim
+    else:
+        keys = jnp.minimum(seen, topk)
+        width = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
+    return keys * layer.num_attention_heads * width

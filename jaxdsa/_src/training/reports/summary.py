@@ -1,0 +1,118 @@
+"""The notes that open and close a run."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from jaxdsa._src.checkpoints.runs.settings import CUSTOM
+from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.training.costs.flops import break_even
+from jaxdsa._src.training.plan import TrainingPlan
+from jaxdsa._src.training.reports.documents import LEGEND, marked
+from jaxdsa._src.training.reports.reporter import Reporter
+
+_SHOWN_TOKENS = 200
+
+
+def announce(plan: TrainingPlan, reporter: Reporter) -> None:
+    for line in *_data(plan), *_model(plan), *_resumption(plan):
+        reporter.note(line)
+    for line in _warnings(plan):
+        reporter.warn(line)
+
+
+def label_of(plan: TrainingPlan, stage: Stage) -> str:
+    """A stage's name in the metrics."""
+    if not plan.blueprint.selects:
+        return "train"
+    return "sparse" if stage == "frozen" else stage
+
+
+def captured_share(means: Mapping[str, float], when: str) -> str:
+    if not means["random"]:
+        return f"captured share {when}: 1 (no held-out piece is longer than the selection)"
+    return f"captured share {when}: {means['captured']:.3f} (random: {means['random']:.3f})"
+
+
+def final_losses(plan: TrainingPlan, means: Mapping[str, float]) -> Iterator[str]:
+    for depth in range(1, plan.settings.mtp_depth + 1):
+        yield f"multi-token loss at depth {depth}: {means[f'mtp{depth}']:.4f}"
+    loss, unit = means["loss"], "token"
+    if plan.settings.objective == CUSTOM:
+        yield f"held-out loss: {loss:.4f}"
+        return
+    if plan.settings.source is None:
+        yield f"byte entropy: {plan.inputs.dataset.byte_entropy:.4f} nats"
+        unit = "byte"
+    yield f"held-out loss: {loss:.4f} nats ({loss / math.log(2):.3f} bits) per {unit}"
+
+
+def _data(plan: TrainingPlan) -> Iterator[str]:
+    tokenizer, dataset, _ = plan.inputs
+    yield from dataset.describe()
+    document = marked(next(dataset.documents("training")), tokenizer, most_tokens=_SHOWN_TOKENS)
+    yield f"a document, in which {LEGEND} (jaxdsa preview shows more):"
+    yield "\n".join(f"  | {line}" for line in document.splitlines())
+
+
+def _model(plan: TrainingPlan) -> Iterator[str]:
+    config, settings, blueprint = plan.config, plan.settings, plan.blueprint
+    name = settings.source or f"{settings.model} {settings.preset}"
+    if settings.revision:
+        name += f" at {settings.revision}"
+    if settings.random_weights:
+        name += " with random weights"
+    size = sum(like.size for like in blueprint.shapes.values())
+    batch = f"{settings.batch_size} rows of {settings.seq_len} tokens a step"
+    if config.accumulate > 1:
+        batch += f", as {plan.micro_batches} micro-batches of {plan.feeder().rows}"
+    yield f"model: {name}, {size:,} parameters, {batch}"
+
+    learning = f"{sum(like.size for like in blueprint.learning().values()):,} parameters"
+    if settings.lora:
+        learning += f" with adapters of rank {settings.lora}"
+    how = f"at a learning rate of {settings.learning_rate:g}"
+    if settings.optimizer == CUSTOM:
+        how = "with your optimizer"
+    elif settings.optimizer == "muon":
+        how = f"with Muon {how}"
+    yield f"training: {learning}, for {settings.last_step:,} steps, {how}"
+
+    kind = plan.mesh.devices.flat[0].device_kind
+    yield f"devices: {plan.mesh.size} x {kind}, {config.layout}, {config.exchange}"
+    options = blueprint.options
+    yield f"implementation: {options.implementation or 'mosaic_gpu'}, {options.dtype}"
+
+
+def _resumption(plan: TrainingPlan) -> Iterator[str]:
+    if (saved := plan.saved) is None:
+        return
+    line = f"resuming after step {saved.step} of {plan.settings.last_step}"
+    if plan.settings.steps > saved.settings.steps:
+        line += ", on a longer schedule"
+    yield line
+    if saved.setup not in (None, plan.setup):
+        yield f"it was saved with {saved.setup}, and goes on with {plan.setup}"
+    if saved.place.digest is None:
+        yield (
+            "an earlier release saved this run, so its data could not be verified, and the "
+            "held-out part has changed"
+        )
+    elif saved.place.rows_in_epoch != plan.inputs.dataset.rows_in_epoch:
+        yield "the same files now give other rows, so it goes on from the same share of its epoch"
+
+
+def _warnings(plan: TrainingPlan) -> Iterator[str]:
+    settings, (_, dataset, context) = plan.settings, plan.inputs
+    longest = min(dataset.length, dataset.longest)
+    if context is not None and longest > context and not settings.rope_theta:
+        yield (
+            f"documents reach past the model's context of {context:,} tokens. --yarn or "
+            "--rope-theta stretches it."
+        )
+    if settings.sparse_topk:
+        needed = min(break_even(block) for block in plan.blueprint.config.blocks if block.selects)
+        if longest < needed:
+            yield (
+                f"on an H100, this selection beats dense attention only from about {needed:,} "
+                f"tokens on, and these documents reach {longest:,}."
+            )

@@ -1,0 +1,163 @@
+"""The compiled programs: a stage's step, and evaluation."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxdsa._src.checkpoints.runs.blueprint import Arrays, Blueprint
+from jaxdsa._src.data.rows import LazyRow
+from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.parallel.context import token_coordinates
+from jaxdsa._src.training import optimizer as optimizers
+from jaxdsa._src.training.batches import Batch, Feeder
+from jaxdsa._src.training.costs.flops import step_flops
+from jaxdsa._src.training.objectives.loss import Mean, Objective, share_of_step, values_of
+from jaxdsa._src.training.optimizer import Optimizer, State
+
+Tree = TypeVar("Tree")
+Leaf = TypeVar("Leaf")
+
+# Products go to cuBLAS: trying XLA's own kernels for each doubles the wait for the first step.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+
+
+class StepReport(NamedTuple):
+    means: dict[str, Mean]
+    figures: Mapping[str, jax.Array]
+    tokens: jax.Array
+    flops: jax.Array
+
+
+class TrainingStep:
+    """The step of one stage, which has an optimiser of its own. It compiles from shapes alone."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        stage: Stage,
+        objective: Objective,
+        optimizer: Optimizer,
+        batch_shapes: Batch[jax.ShapeDtypeStruct],
+    ) -> None:
+        self._blueprint, self._stage, self._batch_shapes = blueprint, stage, batch_shapes
+        self._objective, self._optimizer = objective, optimizer
+        self._learning_shapes = blueprint.learning(stage)
+        self.state_shapes = optimizers.state_shapes(optimizer, self._learning_shapes)
+        self._last_report: StepReport | None = None
+
+    @functools.cached_property
+    def program(self) -> jax.stages.Compiled:
+        learning, frozen = self._split(self._blueprint.shapes)
+        whole = self.state_shapes["count"].sharding
+        shardings = _shardings(learning), _shardings(self.state_shapes), whole
+        step = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=shardings)
+        lowered = step.lower(learning, self.state_shapes, frozen, self._batch_shapes)
+        return lowered.compile(_COMPILER_OPTIONS)
+
+    def first_state(self, arrays: Arrays) -> State:
+        init = functools.partial(optimizers.first_state, self._optimizer)
+        learning, _ = self._split(arrays)
+        return jax.jit(init, out_shardings=_shardings(self.state_shapes))(learning)
+
+    def __call__(
+        self, arrays: Arrays, state: State, batch: Batch[jax.Array]
+    ) -> tuple[Arrays, State, StepReport]:
+        """The state and the arrays that learn are donated: the caller must not use them again."""
+        learning, frozen = self._split(arrays)
+        learning, state, report = self.program(learning, state, frozen, batch)
+        # One step waits behind the one that runs: the device stays busy, and a run can stop soon.
+        jax.block_until_ready(self._last_report)
+        self._last_report = report
+        return frozen | learning, state, report
+
+    def _split(self, arrays: Mapping[str, Leaf]) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
+        """Into those that learn and those that are frozen."""
+        frozen = {name: x for name, x in arrays.items() if name not in self._learning_shapes}
+        return {name: arrays[name] for name in self._learning_shapes}, frozen
+
+    def _step(
+        self, learning: Arrays, state: State, frozen: Arrays, batch: Batch[jax.Array]
+    ) -> tuple[Arrays, State, StepReport]:
+        blueprint, options = self._blueprint, self._blueprint.options
+
+        def both_passes(
+            part: Batch[jax.Array],
+        ) -> tuple[Arrays, dict[str, Mean], jax.Array, jax.Array]:
+            def share(learning: Arrays) -> tuple[jax.Array, dict[str, Mean]]:
+                model = blueprint.model(learning | frozen, self._stage)
+                return share_of_step(self._objective, model, part, batch)
+
+            _, pull_back, means = jax.vjp(share, learning, has_aux=True)
+            if options.dtype == "float16":
+                (gradients,) = _with_loss_scaling(pull_back)
+            else:
+                (gradients,) = pull_back(1.0)
+            gradients = optax.tree.cast(gradients, jnp.float32)
+            gradients = lax.with_sharding_constraint(gradients, _shardings(self._learning_shapes))
+            position = token_coordinates(cp=options.cp, **part.packing).position
+            is_real = part.segment_ids != 0
+            flops = step_flops(blueprint, self._stage, position, is_real)
+            return gradients, means, is_real.sum(), flops
+
+        gradients, means, tokens, flops = _summed_over_micro_batches(jax.jit(both_passes), batch)
+        learning, state, figures = optimizers.take_step(self._optimizer, learning, gradients, state)
+        return learning, state, StepReport(means, figures, tokens, flops)
+
+
+class Evaluator:
+    def __init__(self, blueprint: Blueprint, objective: Objective, feeder: Feeder) -> None:
+        @jax.jit(static_argnums=0, out_shardings=jax.P(), compiler_options=_COMPILER_OPTIONS)
+        def measure(stage: Stage, arrays: Arrays, batch: Batch[jax.Array]) -> dict[str, Mean]:
+            model = blueprint.model(arrays, stage)
+            return _summed_over_micro_batches(
+                lambda part: share_of_step(objective, model, part, batch)[1], batch
+            )
+
+        self._measure, self._feeder = measure, feeder
+
+    def __call__(self, arrays: Arrays, stage: Stage, rows: Iterator[LazyRow]) -> dict[str, float]:
+        means = []
+        while taken := list(itertools.islice(rows, self._feeder.rows)):
+            means.append(jax.device_get(self._measure(stage, arrays, self._feeder.batch(taken, 1))))
+        return values_of(jax.tree.map(lambda *parts: sum(parts), *means))
+
+
+def _summed_over_micro_batches(
+    function: Callable[[Batch[jax.Array]], Tree], batch: Batch[jax.Array]
+) -> Tree:
+    first = jax.tree.map(lambda x: x[0], batch)
+    if len(batch.tokens) == 1:  # A loop would hold a second copy of the gradients.
+        return function(first)
+
+    def add(sums: Tree, part: Batch[jax.Array]) -> tuple[Tree, None]:
+        return optax.tree.add(sums, function(part)), None
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, first))
+    return lax.scan(add, zeros, batch)[0]
+
+
+def _shardings(shapes: Mapping[str, object]) -> dict[str, object]:
+    return jax.tree.map(lambda like: like.sharding, shapes)
+
+
+def _with_loss_scaling(pull_back: Callable[[jax.Array | float], Tree]) -> Tree:
+    """A mean's gradients underflow float16, so the loss is scaled up for the backward pass.
+
+    No scale is kept between steps: a pass that overflows is repeated at a lower one.
+    """
+
+    def attempt(carry: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
+        scale = carry[0] / 16
+        return scale, jax.tree.map(lambda x: (x / scale).astype(x.dtype), pull_back(scale))
+
+    def overflows(carry: tuple[jax.Array, Tree]) -> jax.Array:
+        return ~jnp.isfinite(optax.tree.norm(carry[1])) & (carry[0] > 1)
+
+    unknown = optax.tree.full_like(jax.eval_shape(pull_back, 1.0), jnp.nan)
+    return lax.while_loop(overflows, attempt, (jnp.float32(2**16), unknown))[1]
