@@ -2,15 +2,18 @@
 
 import hashlib
 import http.server
+import json
+import shutil
 import threading
 import time
 
 import chex
+import jax
 import pytest
 from huggingface_hub import constants
 
-from jaxdsa.nnx import load_layer, save_layer
-from tests.checkpoints.support import save, write_index
+from jaxdsa.nnx import load_layer, load_model, save_adapter, save_layer, save_model
+from tests.checkpoints.support import save, stored_model, with_adapters, write_index
 from tests.layers.support import by_name
 from tests.support import DATA
 
@@ -90,6 +93,30 @@ def test_offline_mode_reads_the_cache_and_is_named(failing, tmp_path, monkeypatc
     next(tmp_path.glob("cache/*/snapshots/*/model-1.safetensors")).unlink()
     with pytest.raises(ValueError, match=r"model-1\.safetensors: .*offline mode is on"):
         load_layer("someone/model")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_and_its_adapter_by_name_and_then_offline(failing, tmp_path, monkeypatch):
+    """The cache has no record of the files that are absent, as after `snapshot_download`."""
+    _, folder = stored_model(tmp_path / "local", "llama")
+    for commit in COMMITS.values():
+        shutil.rmtree(tmp_path / commit)
+    shutil.copytree(folder, tmp_path / COMMITS["main"])
+    (tmp_path / "main/tokenizer.json").write_text("{}")
+    adapted = with_adapters(load_model("someone/model"), 2)
+    save_adapter(adapted, tmp_path / COMMITS["tuned"])
+    config = json.loads((tmp_path / "tuned/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("someone/model", "a" * 40)
+    want = jax.tree.leaves(load_model("someone/adapter", revision="tuned"))
+
+    for records in tmp_path.glob("cache/*/.no_exist"):
+        shutil.rmtree(records)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    offline = load_model("someone/adapter", revision="tuned")
+    chex.assert_trees_all_equal(jax.tree.leaves(offline), want)
+    assert not offline.source.checkpoint.file("generation_config.json").exists()
+    save_model(offline, tmp_path / "merged")
+    assert (tmp_path / "merged/tokenizer.json").exists()
 
 
 def test_the_cache_is_never_changed(failing, tmp_path):

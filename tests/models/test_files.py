@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -7,27 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from jaxdsa._src.checkpoints.saving import shards as sharding
 from jaxdsa.nnx import load_model, save_model
-from tests.models.configs import IDS, TOKENS, fields_of, tiny_model, write_config
+from tests.checkpoints.support import stored_model
+from tests.models.configs import IDS, TOKENS, fields_of, tiny_model
 from tests.support import assert_close
 from tests.training.support import finish, free_port
 
 
 @pytest.fixture
 def stored(tmp_path):
-    """Gives a model, and a folder with its tensors as `edit` leaves them."""
-
-    def make(family, edit=lambda x: x, changes=None, **more):
-        save_model(model := tiny_model(tmp_path, family, changes), tmp_path / "plain")
-        (shard,) = (tmp_path / "plain").glob("*.safetensors")
-        folder = write_config(tmp_path / "edited", family, **changes or {}, **more)
-        save_file(edit(load_file(shard)), folder / "model.safetensors")
-        return model, folder
-
-    return make
+    return functools.partial(stored_model, tmp_path)
 
 
 def assert_same_weights(one, other):
@@ -36,7 +29,8 @@ def assert_same_weights(one, other):
 
 def test_shards_tokenizer_files_and_tensors_that_are_not_ours(stored, tmp_path, monkeypatch):
     extra = {"mtp.fc.weight": np.ones((2, 3), np.float32), "visual.ids": np.arange(3)}
-    model, folder = stored("llama", lambda tensors: tensors | extra)
+    derived = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(3, np.float32)}
+    model, folder = stored("llama", lambda tensors: tensors | extra | derived)
     (folder / "tokenizer.json").write_bytes(b"\xef\xbb\xbf{}\r\n")
     code = {"auto_map": {"AutoTokenizer": ["own.Tokenizer", "../other.Fast"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(code))
@@ -62,6 +56,13 @@ with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("fsdp",))):
     model = load_model(source, fsdp_axis="fsdp")
     assert not model.embed_tokens.embedding[...].is_fully_addressable
     save_model(model, target)
+    model.norm.scale[...] *= float("nan")  # Only the first process sees it, and both must raise.
+    try:
+        save_model(model, target + "-failed")
+    except (ValueError, OSError) as error:
+        assert ("holds NaN" if rank == "0" else "first process") in str(error)
+    else:
+        sys.exit("It was saved.")
 """
 
 
@@ -122,6 +123,10 @@ def test_fp4_and_fp8_are_read_and_saved_as_bfloat16(stored, tmp_path):
     ("extra", "message"),
     [
         ({"model.layers.1.mlp.up_proj.bias": 10}, r"up_proj\.bias, which the model lacks"),
+        ({"model.layers.1.self_attn.sinks": 4}, "sinks, which the model lacks"),
+        ({"model.layers.1.mlp.up_proj.scale": 1}, r"up_proj\.weight is stored as|scale, which"),
+        ({"model.layers.0.layer_scale": 24}, "layer_scale, which the model lacks"),
+        ({"lm_head.bias": 37}, r"lm_head\.bias, which the model lacks"),
         ({"lm_head.weight": (37, 24)}, "differs from the embedding"),
         ({"model.norm.weight": 23}, r"has shape \(23,\); config.json implies \(24,\)"),
     ],

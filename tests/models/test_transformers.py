@@ -1,5 +1,7 @@
 """Whole models against transformers: logits, every gradient, and the way back."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from tests.models.configs import (
 )
 
 pytestmark = pytest.mark.transformers
-_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _VISION = {"depth": 1, "num_hidden_layers": 1, "num_heads": 2, "num_attention_heads": 2}
 _VISION |= dict.fromkeys(["hidden_size", "intermediate_size", "projection_intermediate_size"], 24)
 _VISION |= {"out_hidden_size": 24, "patch_size": 2}
@@ -33,12 +35,12 @@ def their_kind(config):
     )
 
 
-def theirs_from(folder, unexpected=0):
+def theirs_from(folder):
     import transformers
 
     kind = their_kind(transformers.AutoConfig.from_pretrained(folder))
-    model, report = kind.from_pretrained(folder, output_loading_info=True, **_EAGER)
-    assert not report["missing_keys"] and len(report["unexpected_keys"]) == unexpected
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **EAGER)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
     return model.eval()
 
 
@@ -55,7 +57,7 @@ def saved_by_transformers(folder, family, nested=False):
             "projector_hidden_size": 8,
         }
         config = transformers.AutoConfig.for_model(family.removesuffix("_text"), **parts)
-    model = randomised(their_kind(config).from_config(config, **_EAGER))
+    model = randomised(their_kind(config).from_config(config, **EAGER))
     model.save_pretrained(folder, max_shard_size="20KB")
     return model
 
@@ -139,10 +141,24 @@ def test_a_fresh_model_with_a_longer_context(tmp_path, family):
     assert load_model(tmp_path / "new").config == model.config != plain
 
 
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "glm_moe_dsa"])
+def test_rope_scaling_beside_rope_parameters_and_then_changed(tmp_path, family):
+    saved_by_transformers(tmp_path / "old", family)
+    file = tmp_path / "old/config.json"
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    added = {"rope_theta": 500.0, "rope_scaling": scaling | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | added))
+    want = their_logits(theirs_from(tmp_path / "old"))
+    assert_near(our_logits(load_model(tmp_path / "old")), want, 1e-4)
+    yarn = Yarn(factor=9, original_length=8, mscale_all_dim=family == "deepseek_v3")
+    save_model(model := load_model(tmp_path / "old", rope_theta=70.0, yarn=yarn), tmp_path / "new")
+    assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
+
+
 def test_a_model_with_added_indexers_opens_as_the_dense_one(tmp_path):
     want = their_logits(saved_by_transformers(tmp_path / "old", "qwen3"))
     save_model(load_model(tmp_path / "old", indexer=IndexerConfig(topk=4)), tmp_path / "new")
-    assert_near(their_logits(theirs_from(tmp_path / "new", unexpected=2 * 5)), want, 0)
+    assert_near(their_logits(theirs_from(tmp_path / "new")), want, 0)
 
 
 def test_a_published_model(tmp_path):

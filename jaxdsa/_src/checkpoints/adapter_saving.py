@@ -99,8 +99,11 @@ class _AdapterWriter:
     def __init__(self, contents: Contents, folder: pathlib.Path) -> None:
         self._contents, self._folder = contents, folder
         self._family = contents.source.family
-        is_nested = "text_config" in json.loads(contents.source.config_json)
-        self._prefix = "model.language_model." if is_nested else "model."
+        self._prefixes = ["model."]
+        if "text_config" in json.loads(contents.source.config_json):
+            # transformers opens such a base with its vision tower or without. The modules' names
+            # differ between the two, and PEFT skips factors whose name it does not find.
+            self._prefixes.append("model.language_model.")
         # For each of transformers' weights, and each expert in it, the updates to sum.
         self._updates: dict[str, dict[int, list[Factors]]] = {}
         self._scale: float | None = None
@@ -139,6 +142,7 @@ class _AdapterWriter:
                 f"The source's adapter changes {name}, which the model does not hold. Save the "
                 "merged model instead."
             )
+        self._check_peft_can_wrap()
         scale = self._scale or 1.0
         summed = {
             name: [_sum_of(by_expert[expert], scale) for expert in sorted(by_expert)]
@@ -149,10 +153,11 @@ class _AdapterWriter:
         tensors = {}
         for name, experts in summed.items():
             padded = [_padded(factors, rank) for factors in experts]
-            key = KEY_PREFIX + self._whole_name(self._owner(name))
-            tensors[f"{key}.lora_A.weight"] = np.concatenate([x.a for x in padded])
+            a = np.concatenate([x.a for x in padded])
             b = np.stack([x.b for x in padded], axis=-1)  # The experts' columns take turns.
-            tensors[f"{key}.lora_B.weight"] = b.reshape(len(b), -1)
+            for owner in self._whole_names([self._owner(name)]):
+                tensors[f"{KEY_PREFIX}{owner}.lora_A.weight"] = a
+                tensors[f"{KEY_PREFIX}{owner}.lora_B.weight"] = b.reshape(len(b), -1)
         write_tensors(self._folder / ADAPTER_WEIGHTS, tensors)
         write_json(self._folder / ADAPTER_CONFIG, self._config(rank, scale))
         write_companions(self._contents.source, self._folder)
@@ -164,14 +169,28 @@ class _AdapterWriter:
             return f"{module}.base_layer"
         return module
 
-    def _whole_name(self, name: str) -> str:
-        return name if name.startswith(("lm_head", "mtp.")) else self._prefix + name
+    def _whole_names(self, names: list[str]) -> list[str]:
+        whole = []
+        for name in names:
+            is_outside = name.startswith(("lm_head", "mtp."))
+            whole += [name] if is_outside else [prefix + name for prefix in self._prefixes]
+        return whole
+
+    def _check_peft_can_wrap(self) -> None:
+        """PEFT's wrapper for a bare parameter hides the submodules of the parameter's module."""
+        targets = [Target(name) for name in self._updates]
+        wrapped = {x.module: x.name for x in targets if x.is_bare_parameter}
+        for target in targets:
+            if name := wrapped.get(target.module.rpartition(".")[0]):
+                raise ValueError(
+                    f"PEFT cannot adapt both {name} and {target.module}. Save the merged model."
+                )
 
     def _config(self, rank: int, scale: float) -> dict[str, object]:
         base, alpha = self._contents.source.checkpoint.base, round(scale * rank, 9)
         targets = sorted(map(Target, self._updates))
-        # PEFT matches these against the ends of names, so they suit a model with or without its
-        # vision tower.
+        modules = [x.module for x in targets if not x.is_bare_parameter]
+        parameters = [x.name for x in targets if x.is_bare_parameter]
         config: dict[str, object] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -182,12 +201,10 @@ class _AdapterWriter:
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": True,
-            "target_modules": [x.module for x in targets if not x.is_bare_parameter],
+            "target_modules": self._whole_names(modules),
         }
-        if parameters := [x.name for x in targets if x.is_bare_parameter]:
-            config["target_parameters"] = parameters
-        if self._prefix != "model.":
-            config["exclude_modules"] = r".*\.(visual|vision_tower)\..*"
+        if parameters:  # Older versions of PEFT do not know the field.
+            config["target_parameters"] = self._whole_names(parameters)
         return config
 
 

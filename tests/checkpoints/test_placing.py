@@ -1,0 +1,33 @@
+"""Each device gets its part of a stacked parameter, by the CPU's way and by an accelerator's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxdsa._src.checkpoints.tensors import placing
+
+
+@pytest.mark.parametrize(
+    "spec", [None, jax.P(), jax.P(None, "a", "b"), jax.P(None, None, None, "a")]
+)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_every_entry_is_read_once_and_lands_in_its_place(monkeypatch, spec, on_device):
+    monkeypatch.setattr(placing, "_SMALL", 0)
+    monkeypatch.setattr(placing, "_TILE", 4)
+    if on_device:
+        monkeypatch.setattr(placing, "_new_shard", placing.DeviceShard)
+    stored = np.random.default_rng(0).standard_normal((3, 2, 10, 14), np.float32)
+    like, places = jax.ShapeDtypeStruct((3, 2, 14, 10), jnp.bfloat16), []
+
+    def read(place):
+        places.append(place)
+        return stored[place].T
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"))
+    sharding = None if spec is None else jax.NamedSharding(mesh, spec)
+    with jax.set_mesh(None if spec is None else mesh):
+        got = placing.place_parameter(like, sharding, 2, read)
+    assert sorted(places) == list(np.ndindex(3, 2))
+    assert got.sharding == sharding if sharding else not got.committed
+    np.testing.assert_array_equal(got, stored.swapaxes(2, 3).astype(jnp.bfloat16), strict=True)
