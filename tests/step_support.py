@@ -64,7 +64,7 @@ def sparse(path, size):
 
 def topk(path, size, count=70, heads=3, dim=8):
     """Long enough to select twice. Scores are exact, and many tie."""
-    rows = 18_500 * size
+    rows = int(18_500 * size)
     query, key, weights = index_case(path, 2, 1, heads, dim, rows)
     last = np.int32([rows - 2, 40])
     got = jax.jit(

@@ -17,6 +17,9 @@ def _load() -> Kernels:
     # sparse
 
     # indexer
+    from jaxdsa._src.kernels.portable.indexer import backend as indexer
+
+    kernels = kernels._replace(topk=indexer.TOPK, loss=indexer.LOSS)
 
     return kernels
 

@@ -18,7 +18,7 @@ from jaxdsa._src.kernels.portable.toolkit import mma_sum, prefetching, transpose
 
 State = TypeVar("State")
 
-_STAGES = 3
+_STAGES = 2  # A third is no faster, and would leave an A100 room for only one block on an SM.
 
 
 class Products(NamedTuple):

@@ -30,7 +30,7 @@ from jaxdsa._src.kernels.common.tiles import (
     load_small,
     swizzled_smem,
 )
-from jaxdsa._src.kernels.portable import ptx
+from jaxdsa._src.kernels.portable import ptx, toolkit
 from jaxdsa._src.kernels.portable.indexer.products import Products
 from jaxdsa._src.kernels.portable.toolkit import launch, mma_sum, prefetching, transposed
 from jaxdsa._src.sequence.selection import Ranges
@@ -61,46 +61,42 @@ def score_patches(
     Its keys stay in registers while the heads stream past. Each piece of Q that a warp reads from
     SMEM then serves 64 keys, so the matrix units bound it.
     """
-    (_, heads, dim), width = query.shape, patch_keys(key)
+    (tokens, heads, dim), width = query.shape, patch_keys(key)
     stage_heads = math.gcd(heads, _MOST_HEADS)
     groups, parts = heads // stage_heads, TILE // _QUERIES
+    # The heads of a stage then lie side by side, and so do their weights.
+    query = query.reshape(tokens, groups, stage_heads * dim)
+    weights = weights.reshape(groups, stage_heads, -1, _QUERIES).swapaxes(1, 2)
 
-    def indexer_scores(inputs: list[Ref], patches: Patches, ranks: Ref, queries: Ref) -> None:
-        query, key, weights, key_scales = inputs
+    def indexer_scores(inputs: list[Ref], patches: Patches, ranks: Ref, *stages: Ref) -> None:
+        (query, key, weights, key_scales), (queries, query_weights) = inputs, stages
         patch = lax.axis_index("block")
+        first_part = patches.query_tile[patch] * parts
+        own_keys = pl.ds(patches.first_key[patch] * KEY_ALIGNMENT, width)
+
+        def load(step: jax.Array, stage: jax.Array) -> None:
+            part, group = first_part + lax.div(step, groups), lax.rem(step, groups)
+            ptx.copy_rows(query.at[:, group], part * _QUERIES, queries.at[stage])
+            ptx.copy_vector(weights.at[group, part], query_weights.at[stage])
 
         @pl.when(patch < patches.count[0])
         def _() -> None:
-            first_query = patches.query_tile[patch] * TILE
-            own_keys = pl.ds(patches.first_key[patch] * KEY_ALIGNMENT, width)
-
-            def load(step: jax.Array, stage: jax.Array) -> None:
-                first = first_query + lax.div(step, groups) * _QUERIES
-                for member in range(stage_heads):
-                    head = lax.rem(step, groups) * stage_heads + member
-                    ptx.copy_rows(query.at[:, head], first, queries.at[stage, member])
-
             wait_for = prefetching(load, parts * groups, _STAGES)
             keys = load_small(key.at[own_keys], ACC_LAYOUT)
 
+            def add_heads(step: jax.Array, scores: jax.Array) -> jax.Array:
+                stage = wait_for(step)
+                for head in range(stage_heads):
+                    q = toolkit.columns(queries.at[stage], head * dim, dim)
+                    s = mma_sum([(keys, transposed(q))])
+                    weight = load_small(query_weights.at[stage, head], PER_COLUMN)
+                    scores += jnp.maximum(s, 0.0) * down_rows(weight, width)
+                return scores
+
             @pl.loop(0, parts)
             def _(part: jax.Array) -> None:
-                own_queries = pl.ds(first_query + part * _QUERIES, _QUERIES)
-
-                def add_heads(group: jax.Array, scores: jax.Array) -> jax.Array:
-                    head_weights = [
-                        load_small(
-                            weights.at[group * stage_heads + member, own_queries], PER_COLUMN
-                        )
-                        for member in range(stage_heads)
-                    ]
-                    stage = wait_for(part * groups + group)
-                    for member, weight in enumerate(head_weights):
-                        s = mma_sum([(keys, transposed(queries.at[stage, member]))])
-                        scores += jnp.maximum(s, 0.0) * down_rows(weight, width)
-                    return scores
-
-                scores = lax.fori_loop(0, groups, add_heads, full((width, _QUERIES), 0, ACC_LAYOUT))
+                zeros = full((width, _QUERIES), 0, ACC_LAYOUT)
+                scores = lax.fori_loop(part * groups, (part + 1) * groups, add_heads, zeros)
                 if key_scales is not None:
                     scores *= across_columns(load_small(key_scales.at[own_keys], PER_ROW), _QUERIES)
                 target = ranks.at[pl.ds(part * _QUERIES, _QUERIES), pl.ds(patch * width, width)]
@@ -108,7 +104,10 @@ def score_patches(
                 store_small(target.transpose((1, 0)), turned)
 
     out_type = jax.ShapeDtypeStruct((TILE, columns), jnp.uint32)
-    scratch = [swizzled_smem((_STAGES, stage_heads, _QUERIES, dim), query.dtype)]
+    scratch = [
+        swizzled_smem((_STAGES, _QUERIES, stage_heads * dim), query.dtype),
+        plgpu.SMEM((_STAGES, stage_heads, _QUERIES), jnp.float32),
+    ]
     run = launch(indexer_scores, len(patches.query_tile), out_type, scratch)
     return run([query, key, weights, key_scales], patches)
 
