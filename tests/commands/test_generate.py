@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 from jaxdsa._src.commands.cli import main
 from jaxdsa.data import load_tokenizer
 from jaxdsa.nnx import generate, load_model
+from tests.data_pipeline.tiny_tokenizers import TEMPLATE, turns, write_tokenizer
 from tests.support import DATA
 from tests.training.sources import write_rows, write_source
 
@@ -29,6 +31,50 @@ def test_a_checkpoint_answers_through_its_template(tmp_path, run):
     assert printed == tokenizer.decode([x for x in want.tokens if x not in stops]) + "\n"
     assert len(printed) > 5
     assert tokenizer.decode(tokenizer.prompt("\x1b[2J", raw=True).tokens) == r"\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """It has no template, its end token ends no turn, and its context is 128 tokens."""
+    source = write_source(tmp_path_factory.mktemp("base"), "llama")
+    return write_tokenizer(source, None, eos_token="<|begin|>")
+
+
+def test_it_says_that_a_prompt_is_raw_and_where_the_context_ends(base, tmp_path, capsys):
+    words = ["generate", str(base), "--cache", str(tmp_path), "--prompt"]
+    main([*words, "x" * 120])
+    notes = capsys.readouterr().err
+    assert "sent raw" in notes and "end of the model's context, which is 128" in notes
+    main([*words, "x" * 120, "--raw", "--max-new-tokens", "8"])
+    assert not capsys.readouterr().err
+    with pytest.raises(SystemExit, match=r"has 128 tokens, .* context of 128"):
+        main([*words, "x" * 128])
+
+
+@pytest.mark.slow
+def test_the_checkpoint_says_how_to_draw(base, tmp_path, run):
+    source = shutil.copytree(base, tmp_path / "source")
+    words = "generate", source, "--prompt", "x", "--max-new-tokens", 15
+    greedy, drawn = run(*words), run(*words, "--temperature", 2, "--top-p", 0.9)
+    assert run(*words, "--top-p", 0.9) == run(*words, "--top-p", 0.9, "--temperature", 1) != greedy
+    stored = {"do_sample": True, "temperature": 2, "top_p": 0.9}
+    (source / "generation_config.json").write_text(json.dumps(stored))
+    assert run(*words) == drawn != greedy == run(*words, "--temperature", 0)
+
+
+@pytest.mark.slow
+def test_a_base_model_that_is_tuned_on_chats_stops(base, tmp_path, run):
+    rows = write_rows(tmp_path / "a.jsonl", [{"messages": turns(f"{n}?", "ok")} for n in range(99)])
+    (template := tmp_path / "own.jinja").write_text(TEMPLATE)
+    options = "--from", base, "--chat-template", template, "--lr", 0.02, "--seq-len", 64
+    run("train", rows, *options, "--steps", 90, "--out", tmp_path / "run")
+    template.write_text("edited")
+    main(["export", str(tmp_path / "run"), str(tmp_path / "tuned")])
+    for folder in tmp_path / "run", tmp_path / "tuned":
+        assert run("generate", folder, "--prompt", "5?").splitlines()[-1] == "ok"
+        tokenizer = load_tokenizer(tmp_path / "tuned")
+        (written,) = generate(load_model(folder), [tokenizer.prompt("5?").tokens], max_new_tokens=9)
+        assert tokenizer.decode(written.tokens) == "ok<|end|>"
 
 
 @pytest.mark.slow

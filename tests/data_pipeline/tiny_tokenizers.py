@@ -34,7 +34,8 @@ def write_tokenizer(folder, template=TEMPLATE, *, special=SPECIAL, added=(), **c
     fields = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}
     fields |= {"chat_template": template} | config
     (folder / "tokenizer_config.json").write_text(json.dumps(fields))
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    if not (folder / "config.json").exists():
+        (folder / "config.json").write_text('{"model_type": "llama"}')
     return folder
 
 

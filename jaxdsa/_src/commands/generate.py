@@ -1,6 +1,7 @@
 """`jaxdsa generate`."""
 
 import pathlib
+import sys
 from typing import Annotated
 
 import jax
@@ -14,8 +15,9 @@ from jaxdsa._src.checkpoints.runs.formats import is_run
 from jaxdsa._src.checkpoints.runs.model import model_of_run
 from jaxdsa._src.commands.storage_errors import storage_errors_reported_once
 from jaxdsa._src.data.checkpoint_tokenizer import load_tokenizer
-from jaxdsa._src.data.tokenizer import ByteTokenizer, Tokenizer
-from jaxdsa._src.generation.api import complete, default_stop_tokens
+from jaxdsa._src.data.tokenizer import ByteTokenizer, Prompt, Tokenizer
+from jaxdsa._src.generation.api import complete
+from jaxdsa._src.generation.defaults import context_of, default_stop_tokens, sampling_for
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.training.config import FloatName
@@ -52,9 +54,11 @@ def generate(
       think: Ask for reasoning, if the template does not by default.
       chat_template: A Jinja file, or a checkpoint to take the template from.
       max_new_tokens: The most tokens to write.
-      temperature: With 0, the likeliest token is taken.
-      top_k: Draw among so many of the likeliest tokens.
-      top_p: Draw among the likeliest tokens that reach this probability.
+      temperature: With 0, the likeliest token is taken. Default: as generation_config.json says,
+        or else 0, or 1 with --top-k or --top-p.
+      top_k: Draw among so many of the likeliest tokens. Default: the checkpoint's.
+      top_p: Draw among the likeliest tokens that reach this probability. Default: the
+        checkpoint's.
       seed: For the draws.
       revision: On the hub: a branch, a tag or a commit.
       source: A run's source, if it has moved.
@@ -66,26 +70,59 @@ def generate(
     checked("fsdp", fsdp, Count)
     checked("seed", seed, CountOrZero)
     checked("cache", cache, Folder | None)
-    mesh = weights_mesh(fsdp)
-    with cached_programs(cache), jax.set_mesh(mesh):
-        sampler = Sampler.of(temperature or 0, top_k, top_p or 1, jax.random.key(seed))
+    checked("max_new_tokens", max_new_tokens, Count)
+    if raw and (think or chat_template is not None):
+        raise ValueError("--raw applies no template, so it takes no --think or --chat-template.")
+    with cached_programs(cache), jax.set_mesh(weights_mesh(fsdp)):
+        key = jax.random.key(seed)
+        # This refuses a bad flag before the weights are read.
+        Sampler.of(temperature or 0, top_k, 1 if top_p is None else top_p, key)
         model = _model(source_or_run, source, revision, jnp.dtype(dtype or default_dtype()))
         tokenizer = _tokenizer(model, chat_template, trust_remote_code)
         asked = tokenizer.prompt(prompt, raw=raw, thinking=think)
-        if not asked.tokens:
-            raise ValueError("--prompt is empty, and this model has no token to start with.")
-        stops = [*default_stop_tokens(model), *tokenizer.stop_tokens, *asked.turn_ends]
-        shown = 0
+        if not asked.is_chat and not raw:
+            _note("The model has no chat template, so the prompt is sent raw, as text to continue.")
+        sampling = sampling_for(model, temperature, top_k, top_p)
+        if sampling.not_applied:
+            _note(f"Not applied from generation_config.json: {', '.join(sampling.not_applied)}.")
+        sampler = Sampler.of(sampling.temperature, sampling.top_k, sampling.top_p, key)
+        _print_completion(model, tokenizer, asked, sampler, max_new_tokens)
 
-        def show(tokens: np.ndarray, *, is_last: bool = False) -> None:
-            nonlocal shown
-            text = tokenizer.decode([token for token in tokens.tolist() if token not in stops])
-            text = text if is_last else text.rstrip("\ufffd")  # The next token may complete it.
-            print(text[shown:], end="\n" if is_last else "", flush=True)
-            shown = max(shown, len(text))
 
-        (written,) = complete(model, [asked.tokens], max_new_tokens, sampler, stops, show=show)
-        show(written.tokens, is_last=True)
+def _print_completion(
+    model: LanguageModel, tokenizer: Tokenizer, prompt: Prompt, sampler: Sampler, most: int
+) -> None:
+    """It ends at a stop token, after `most` tokens, or where the model's context does."""
+    if not prompt.tokens:
+        raise ValueError("--prompt is empty, and this model has no token to start with.")
+    context = context_of(model)
+    room = most if context is None else min(most, context - len(prompt.tokens))
+    if room < 1:
+        raise ValueError(
+            f"--prompt has {len(prompt.tokens):,} tokens, which leave no room in the model's "
+            f"context of {context:,}."
+        )
+    stops = {*default_stop_tokens(model), *tokenizer.stop_tokens, *prompt.turn_ends}
+    stops = {token for token in stops if token < model.config.vocab_size}
+    shown = 0
+
+    def show(tokens: np.ndarray, *, is_last: bool = False) -> None:
+        nonlocal shown
+        text = tokenizer.decode([token for token in tokens.tolist() if token not in stops])
+        if not is_last:
+            text = text.rstrip("\ufffd")  # The next token may complete this character.
+        print(text[shown:], end="\n" if is_last else "", flush=True)
+        shown = max(shown, len(text))
+
+    (written,) = complete(model, [prompt.tokens], room, sampler, stops, show=show)
+    show(written.tokens, is_last=True)
+    if room < most and written.tokens[-1] not in stops:
+        _note(f"Stopped at the end of the model's context, which is {context:,} tokens.")
+
+
+def _note(message: str) -> None:
+    """Standard output holds only what the model wrote."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def _model(
@@ -105,6 +142,8 @@ def _model(
 
 def _tokenizer(model: LanguageModel, chat_template: str | None, trusts_code: bool) -> Tokenizer:
     if (source := model.source) is None:
+        if chat_template is not None:
+            raise ValueError("--chat-template needs a tokenizer, and this model reads bytes.")
         return ByteTokenizer()
     carried = None if source.chat_templates is None else dict(source.chat_templates)
     templates = carried if chat_template is None else chat_template

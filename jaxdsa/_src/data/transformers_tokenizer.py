@@ -1,7 +1,5 @@
 """Opening a checkpoint's tokenizer files with transformers."""
 
-import json
-import os
 from typing import TYPE_CHECKING
 
 from jaxdsa._src.base.extras import check_installed
@@ -29,7 +27,6 @@ KIMI_PATTERN = (
 
 def open_tokenizer(checkpoint: Checkpoint, trusts_code: bool) -> "PreTrainedTokenizerBase":
     check_installed("A checkpoint's tokenizer", "tune", "transformers", "jinja2")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would ask for PyTorch.
     import transformers
 
     model_type = str(checkpoint.read_json("config.json").get("model_type"))
@@ -69,17 +66,10 @@ def _kimis_tokenizer(checkpoint: Checkpoint, config: JsonObject) -> "PreTrainedT
     named = {int(n): token["content"] for n, token in config["added_tokens_decoder"].items()}
     numbers = range(backend.get_vocab_size(), max(named) + 1)
     backend.add_special_tokens([named.get(n, f"<|reserved_token_{n}|>") for n in numbers])
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=config.get("bos_token"),
         eos_token=config.get("eos_token"),
         chat_template=templates_among(checkpoint.file) or None,
+        sorts_tools=True,  # Its code sorts their keys, which `ChatTemplate` then does.
     )
-    apply_as_given = tokenizer.apply_chat_template
-
-    def apply_with_sorted_tools(chat: object, tools: object = None, **options: object) -> object:
-        in_order = json.loads(json.dumps(tools, sort_keys=True))
-        return apply_as_given(chat, tools=in_order, **options)
-
-    tokenizer.apply_chat_template = apply_with_sorted_tools
-    return tokenizer

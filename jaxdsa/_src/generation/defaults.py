@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxdsa._src.checkpoints.files import Checkpoint
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.models.rope_fields import rope_of, rope_type
@@ -78,7 +76,7 @@ def stop_tokens_of(checkpoint: Checkpoint) -> list[int]:
     config = checkpoint.read_json("config.json")
     for fields in _generation_config(checkpoint), config, config.get("text_config") or {}:
         if (found := fields.get("eos_token_id")) is not None:
-            listed = np.ravel(found).tolist()
+            listed = found if isinstance(found, list) else [found]
             return [token for token in listed if type(token) is int and token >= 0]
     return []
 

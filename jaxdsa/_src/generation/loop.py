@@ -1,7 +1,7 @@
 """The programs that read the prompts and write the tokens, on the device."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,19 @@ from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa._src.layers.common.cache import Appending, Cache
 from jaxdsa._src.layers.common.projection import beside_a_copy
 from jaxdsa._src.models.decoder import Decoder
+from jaxdsa._src.models.model import LanguageModel
 
 COMPILER_OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,  # As in training, products go to cuBLAS,
-    "xla_disable_hlo_passes": "dot-strength-reduction",  # those of a single token too.
+    # As in training, every product goes to cuBLAS, even that of a single token.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_disable_hlo_passes": "dot-strength-reduction",
     "xla_gpu_dot_merger_threshold_mb": 0,  # Joined products copy their weights at each step.
 }
 
 
 class Written(NamedTuple):
+    """What each row has written so far. Entries past its count mean nothing."""
+
     counts: jax.Array  # [B]
     done: jax.Array  # [B]
     tokens: jax.Array  # [B, N]
@@ -27,6 +31,8 @@ class Written(NamedTuple):
 
 
 class State(NamedTuple):
+    """What one step hands to the next."""
+
     step: jax.Array
     logits: jax.Array  # [B, vocabulary], of each row's next token.
     cache: Cache
@@ -35,7 +41,8 @@ class State(NamedTuple):
 
 
 @jax.jit
-def prepared(model: Any) -> Decoder:
+def prepared(model: LanguageModel) -> Decoder:
+    """The model with its weights cast once, so that no step casts them again."""
     return Decoder.of(model).cast()
 
 
@@ -43,22 +50,25 @@ def prepared(model: Any) -> Decoder:
 def first_state(
     decoder: Decoder, unused: jax.Array, capacity: int, room: int, records: bool
 ) -> State:
-    """Rows that are `unused` only fill the batch up."""
+    """An empty cache. Rows that are `unused` only pad the batch, so they start as done."""
     batch, cache = len(unused), decoder.init_cache(len(unused), capacity)
     choices = {}
     if records:
-        found = jax.eval_shape(decoder.extend, jnp.zeros((batch, 1), jnp.int32), cache, None)[1]
+        one_token = jnp.zeros((batch, 1), jnp.int32)
+        _, found, _ = jax.eval_shape(decoder.extend, one_token, cache, None)
         for name, x in found._asdict().items():
             if x is not None:
-                choices[name] = jnp.full((batch, capacity, x.shape[0], x.shape[3]), -1, jnp.int32)
-    tokens, log_probs = (jnp.zeros((batch, room), kind) for kind in (jnp.int32, jnp.float32))
+                layers, _, _, width = x.shape
+                choices[name] = jnp.full((batch, capacity, layers, width), -1, jnp.int32)
+    tokens = jnp.zeros((batch, room), jnp.int32)
+    log_probs = jnp.zeros((batch, room), jnp.float32)
     written = Written(jnp.zeros(batch, jnp.int32), unused, tokens, log_probs)
     logits = jnp.zeros((batch, decoder.config.vocab_size), jnp.float32)
     return State(jnp.int32(0), logits, cache, written, choices)
 
 
 def _read(decoder: Decoder, state: State, tokens: jax.Array, lengths: jax.Array) -> State:
-    """Only each row's last token gets logits."""
+    """Appends each row's first `lengths` tokens to the cache, and keeps the last one's logits."""
     states, found, cache = decoder.extend(tokens, state.cache, lengths)
     last = jnp.take_along_axis(states, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
     logits = beside_a_copy(decoder.logits, last)
@@ -76,8 +86,11 @@ read = jax.jit(_read, donate_argnums=1, compiler_options=COMPILER_OPTIONS)
 
 
 @functools.partial(jax.jit, donate_argnums=1, compiler_options=COMPILER_OPTIONS)
-def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, until: Any) -> State:
-    """Up to step `until`. The last token is read too, so that it has choices like any other."""
+def write(decoder: Decoder, state: State, sampler: Sampler, stops: jax.Array, until: int) -> State:
+    """Samples up to step `until`, or until every row has stopped.
+
+    A row's last token is read too, so that it has choices like any other.
+    """
 
     def goes_on(state: State) -> jax.Array:
         return (state.step < until) & ~state.written.done.all()

@@ -42,7 +42,10 @@ def conversation_of(chat: Chat, template: ChatTemplate, quoting: Quoting) -> Con
     messages = [_adapted(x, template, quoting) for x in chat.messages[: trained[-1] + 1]]
     if template.names_calls_by_id:
         _put_names_into_ids(messages)
-    return Conversation(messages, quoting.quoted(chat.tools or None), trained, answers[0])
+    tools = quoting.quoted(chat.tools or None)
+    if template.sorts_tools:
+        tools = json.loads(json.dumps(tools, sort_keys=True, default=str))
+    return Conversation(messages, tools, trained, answers[0])
 
 
 def split_reasoning(content: str) -> tuple[str | None, str]:

@@ -49,6 +49,7 @@ class ChatTemplate:
         self._tokenizer, self._stop_tokens = tokenizer, list(stop_tokens)
         self._jinja = _ASKS_THE_DATE.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), jinja)
         self.knows_think_tags = THINK in jinja or END_THINK in jinja
+        self.sorts_tools = bool(tokenizer.init_kwargs.get("sorts_tools"))
         self._roles = {"user": "user", "assistant": "assistant"}
         self._added_tokens = [
             token
