@@ -171,6 +171,7 @@ PROGRAMS = {
     "rows": lambda: grouped_attention(16, 128, 1),
     "small_blocks": lambda: grouped_attention(16, 256, 4),
     "large_blocks": lambda: grouped_attention(32, 128, 64),
+    "repeatable_wide_groups": lambda: grouped_attention(64, 256, 4, repeatable=True),
     "dense_loss": dense_loss,
     "experts": experts,
     "indexer": indexer,

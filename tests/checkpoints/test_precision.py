@@ -1,6 +1,5 @@
 """A save keeps a small update, the bits of what did not change, and what is float32 on purpose."""
 
-
 import hypothesis
 import hypothesis.strategies as st
 import jax

@@ -42,6 +42,10 @@ def store_rows(tile, target, first, stop=None):
         target[first + row] = lax.dynamic_index_in_dim(values, row, keepdims=False)
 
 
+def store_columns(matrix, tile):
+    tile[...] = tile[...].at[:, : matrix.shape[1]].set(matrix)
+
+
 def commit_copies():
     pass
 

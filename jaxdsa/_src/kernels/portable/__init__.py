@@ -15,6 +15,10 @@ def _load() -> Kernels:
     # delta
 
     # sparse
+    from jaxdsa._src.kernels.portable.grouped import backend as grouped
+    from jaxdsa._src.kernels.portable.sparse import backend as attention
+
+    kernels = kernels._replace(attention=attention, grouped=grouped)
 
     # indexer
     from jaxdsa._src.kernels.portable.indexer import backend as indexer

@@ -9,6 +9,7 @@ registers of one warpgroup. A mainloop goes like this:
     total = mma_sum(..., total)     # while the matrix units work on this one.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,9 +38,18 @@ def shared_memory() -> int:
 
 
 def launch(
-    body: Callable[..., None], blocks: int, out_type: Any, scratch: Any, warpgroups: int = 1
+    body: Callable[..., None],
+    blocks: int,
+    out_type: Any,
+    scratch: Any,
+    warpgroups: int = 1,
+    reduces_columns: bool = False,
 ) -> Callable[..., Any]:
-    """`body(*inputs, *outputs, *scratch)` runs with the axes "block" and "warpgroup"."""
+    """`body(*inputs, *outputs, *scratch)` runs with the axes "block" and "warpgroup".
+
+    A sum or a maximum down an array's columns crosses warps, and takes 2 KB of SMEM.
+    """
+    scratch_bytes = 2048 if reduces_columns else 0
     return pallas_kernel(
         body,
         out_type=out_type,
@@ -48,7 +58,7 @@ def launch(
         grid_names=("block",),
         num_threads=warpgroups,
         thread_name="warpgroup",
-        compiler_params=COMPILER_PARAMS,
+        compiler_params=dataclasses.replace(COMPILER_PARAMS, reduction_scratch_bytes=scratch_bytes),
     )
 
 

@@ -86,10 +86,10 @@ def copies(dtype):
 
 
 def sums():
-    update = whole_numbers(4, 3, 128, 24, dtype=np.float32)
+    update = whole_numbers(4, 3, 128, 64, dtype=np.float32)
     ids = np.random.default_rng(5).integers(-1, 9, (3, 128), np.int32)
-    want = np.zeros((10, 64), np.float32)
-    np.add.at(want[:, 32:56], ids, update)
+    want = np.zeros((10, 128), np.float32)
+    np.add.at(want[:, 32:96], ids, update)
 
     def body(ids, update, sums):
         block = lax.axis_index("block")
@@ -97,7 +97,7 @@ def sums():
         ptx.add_rows(sums, load_small(ids.at[block], PER_ROW), 32, values)
 
     def run(*arrays):
-        total = jax.new_ref(ptx.new_sums(9, 64))
+        total = jax.new_ref(ptx.new_sums(9, 128))
         launch(body, 3, (), [])(*arrays, total)
         return [ptx.read_sums(jax.freeze(total))]
 

@@ -19,8 +19,9 @@ from jaxdsa._src.kernels.common.ptx.assembly import (
     assemble,
     scalars_of,
     strides_of,
+    words_of,
 )
-from jaxdsa._src.kernels.common.tiles import swizzling
+from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, swizzling
 
 # Gives each thread the ids of the rows that it moves.
 IDS_LAYOUT = plgpu.Layout.TILED(
@@ -103,6 +104,25 @@ def store_rows(tile: Ref, target: Ref, first: Any, stop: Any = None) -> None:
         assemble(text, "l,r,r,r", [address_of(target), address_of(tile), *scalars])
 
     store(tile, target, jnp.int32(first), jnp.int32(target.shape[0] if stop is None else stop))
+
+
+def store_columns(matrix: jax.Array, tile: Ref) -> None:
+    """Stores 64 rows of 16 bits in the first columns of a tile. Pallas stores only whole lines."""
+
+    @plgpu.inline_mgpu(arg_types=(ACC_LAYOUT, plgpu.RefType(swizzling(tile.dtype))))
+    def store(_: Any, matrix: Any, tile: Any) -> None:
+        words, group_bytes = words_of(matrix), _stride_bytes(tile)[0]
+        text = f""".reg .b32 thread, warp, row, pair, start, near;
+            mov.u32 thread, %tid.x; bfe.u32 warp, thread, 5, 2; bfe.u32 row, thread, 2, 3;
+            and.b32 pair, thread, 3; mad.lo.u32 start, warp, {2 * group_bytes}, $0;
+            mad.lo.u32 start, row, 128, start; mad.lo.u32 start, pair, 4, start;"""
+        for index in range(len(words)):
+            chunk, lower = divmod(index, 2)
+            text += f"""xor.b32 near, row, {chunk}; mad.lo.u32 near, near, 16, start;
+                st.shared.b32 [near+{lower * group_bytes}], ${index + 1};"""
+        assemble(text, "r" + ",r" * len(words), [address_of(tile), *words])
+
+    store(matrix, tile)
 
 
 def commit_copies() -> None:

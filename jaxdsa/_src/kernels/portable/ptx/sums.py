@@ -24,34 +24,49 @@ def read_sums(sums: jax.Array) -> jax.Array:
 def add_rows(sums: Ref, ids: jax.Array, first_column: Any, update: jax.Array) -> None:
     """Atomically adds `update[r]` to row `ids[r]` from `first_column` on; id -1 is skipped.
 
-    Four lanes hold a row, two columns each. They swap one column with the four that hold the next
-    row, so that eight lanes add to a whole 32-byte sector.
+    The width is a multiple of 32. L2 is fastest when a warp's add covers a whole 128-byte line,
+    but its lanes hold eight rows, four lanes each. So the rows first trade their columns.
     """
+    assert update.shape[1] % 32 == 0, update.shape
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, ACC_LAYOUT))
     def add(_: Any, sums: Any, ids: Any, update: Any) -> None:
         # The axes are 64 rows, eight columns, the upper or the lower row, and a pair.
         values = scalars_of(update).reshape(-1, update.shape[1] // 8, 2, 2)
-        row_bytes = 4 * strides_of(sums)[0]
         for index, row_id in enumerate(scalars_of(ids)):
-            text = f""".reg .b32 lane, bit, other, even_id, odd_id; .reg .b64 even_row, odd_row;
-                .reg .pred odd, even_ok, odd_ok; .reg .f32 swapped, x, y;
-                mov.u32 lane, %laneid; bfe.u32 bit, lane, 2, 1; setp.ne.u32 odd, bit, 0;
-                shfl.sync.bfly.b32 other, $1, 4, 31, -1;
-                selp.b32 even_id, other, $1, odd; selp.b32 odd_id, $1, other, odd;
-                setp.ge.s32 even_ok, even_id, 0; setp.ge.s32 odd_ok, odd_id, 0;
-                and.b32 lane, lane, 3; mad.lo.u32 lane, lane, 2, bit;
-                mad.wide.u32 odd_row, lane, 4, $0;
-                mad.wide.u32 even_row, even_id, {row_bytes}, odd_row;
-                mad.wide.u32 odd_row, odd_id, {row_bytes}, odd_row;"""
-            row = values[index // 2, :, index % 2]
-            for sector in range(len(row)):
-                low, high = f"${2 + 2 * sector}", f"${3 + 2 * sector}"
-                text += f"""selp.f32 swapped, {low}, {high}, odd;
-                    shfl.sync.bfly.b32 swapped, swapped, 4, 31, -1;
-                    selp.f32 x, swapped, {low}, odd; selp.f32 y, {high}, swapped, odd;
-                    @even_ok red.global.add.f32 [even_row+{32 * sector}], x;
-                    @odd_ok red.global.add.f32 [odd_row+{32 * sector}], y;"""
-            assemble(text, "l,r" + ",f" * row.size, [address_of(sums), row_id, *row.flat])
+            held, text = values[index // 2, :, index % 2], _eight_rows(4 * strides_of(sums)[0])
+            for line in range(held.size // 8):
+                text += "".join(f"mov.f32 x{i}, ${2 + 8 * line + i};" for i in range(8))
+                text += _transposition()
+                for row in range(8):
+                    text += f"@ok{row} red.global.add.f32 [row{row}+{128 * line}], x{row};"
+            assemble(text, "l,r" + ",f" * held.size, [address_of(sums), row_id, *held.flat])
 
     add(sums.at[:, pl.ds(first_column, update.shape[1])], ids, update)
+
+
+def _eight_rows(row_bytes: int) -> str:
+    """Sets the address of this lane's column in each of the warp's rows, whose ids are in $1."""
+    text = """.reg .b32 lane, pair, bit, column, holder, id; .reg .b64 start, row<8>;
+        .reg .pred odd<3>, ok<8>; .reg .f32 traded, x<8>;
+        mov.u32 lane, %laneid; and.b32 pair, lane, 3; bfe.u32 bit, lane, 2, 1;
+        mad.lo.u32 column, pair, 2, bit; and.b32 bit, lane, 24; add.u32 column, column, bit;
+        mad.wide.u32 start, column, 4, $0;"""
+    for level in range(3):
+        text += f"and.b32 bit, lane, {4 << level}; setp.ne.u32 odd{level}, bit, 0;"
+    for row in range(8):
+        text += f"""add.u32 holder, pair, {4 * row}; shfl.sync.idx.b32 id, $1, holder, 31, -1;
+            setp.ge.s32 ok{row}, id, 0; mad.wide.u32 row{row}, id, {row_bytes}, start;"""
+    return text
+
+
+def _transposition() -> str:
+    """Register `x{i}` of row r's lanes changes places with `x{r}` of row i's, in three levels."""
+    text = ""
+    for level in range(3):
+        distance, odd = 1 << level, f"odd{level}"
+        for low, high in ((f"x{i}", f"x{i + distance}") for i in range(8) if not i & distance):
+            text += f"""selp.f32 traded, {low}, {high}, {odd};
+                shfl.sync.bfly.b32 traded, traded, {4 * distance}, 31, -1;
+                selp.f32 {low}, traded, {low}, {odd}; selp.f32 {high}, {high}, traded, {odd};"""
+    return text
