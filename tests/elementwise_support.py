@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdsa._src.contracts.elementwise import HeadOptions, Heads
+from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.ops.elementwise.core import convolve, transform_heads
-from jaxdsa._src.ops.gated_delta_rule.core import delta_backend
 from tests.support import assert_close, in_float64, normal, with_gradients
 
 
 def check(path, ours, formula, inputs, cotangent):
-    backend = delta_backend(path.dtype, 8, 8, path.implementation).elementwise
+    backend = dense_options(path.dtype, 8, 8, 1.0, path.implementation, False).backend.elementwise
     got = jax.jit(with_gradients(lambda *x: ours(backend, *x)))(inputs, (), cotangent)
     assert_close(got, in_float64(with_gradients(formula), inputs, (), cotangent), path.tolerance)
 

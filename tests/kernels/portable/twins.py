@@ -86,3 +86,13 @@ def add_rows(sums, ids, first_column, update):
     owner = lax.axis_index("block"), lax.axis_index("warpgroup")
     mine = sums.at[*owner, :, pl.ds(first_column, update.shape[1])]
     mine[...] = mine[...].at[ids].add(update, mode="drop", wrap_negative_indices=False)
+
+
+def add_tile(sums, number, update):
+    row, column = jnp.divmod(number, sums.shape[3] // 64)
+    owner = lax.axis_index("block"), lax.axis_index("warpgroup")
+    sums[*owner, pl.ds(64 * row, 64), pl.ds(64 * column, 64)] += update
+
+
+def read_tiles(sums):
+    return read_sums(sums)

@@ -224,11 +224,12 @@ def forward_unwatched(monkeypatch):
 
     from jaxdsa._src.kernels.sm90.dense import backend
 
-    def unwatched(*arguments, launch=backend.attend_ranges):
+    def unwatched(*arguments, launch=backend.KERNELS.attend_ranges):
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
             return launch(*arguments)
 
-    monkeypatch.setattr(backend, "attend_ranges", unwatched)
+    kernels = backend.KERNELS._replace(attend_ranges=unwatched)
+    monkeypatch.setattr(backend, "forward", functools.partial(backend.forward, kernels=kernels))
 
 
 @pytest.mark.parametrize(

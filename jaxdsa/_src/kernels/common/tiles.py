@@ -66,6 +66,10 @@ def down_rows(per_column: jax.Array, rows: int) -> jax.Array:
     return plgpu.layout_cast(spread, ACC_LAYOUT)
 
 
+def by_column(vector: Ref) -> jax.Array:
+    return down_rows(load_small(vector, PER_COLUMN), TILE)
+
+
 def rowsum_of_product(*buffers: Ref) -> jax.Array:
     left, right = (plgpu.load(x, layout=ACC_LAYOUT).astype(jnp.float32) for x in buffers)
     return plgpu.layout_cast((left * right).sum(axis=1), PER_ROW)

@@ -11,6 +11,10 @@ def _load() -> Kernels:
     kernels = Kernels()
 
     # dense
+    from jaxdsa._src.kernels.portable import experts
+    from jaxdsa._src.kernels.portable.dense import backend as dense
+
+    kernels = kernels._replace(dense=dense, experts=experts)
 
     # delta
 

@@ -14,10 +14,7 @@ from jaxdsa._src.kernels.common.launch import pallas_kernel
 from jaxdsa._src.kernels.common.tiles import (
     BLOCK,
     COMPILER_PARAMS,
-    PER_COLUMN,
     TILE,
-    down_rows,
-    load_small,
     swizzled_smem,
 )
 
@@ -135,10 +132,6 @@ class Resident(NamedTuple):
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(tile, target)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def by_column(vector: Ref) -> jax.Array:
-    return down_rows(load_small(vector, PER_COLUMN), TILE)
 
 
 def accumulators(*widths: int) -> list[Any]:

@@ -104,6 +104,23 @@ def sums():
     return run, (ids, update), [want[:9]]
 
 
+def sums_of_tiles():
+    update = whole_numbers(8, 3, 64, 64, dtype=np.float32)
+    want = np.zeros((128, 192), np.float32)
+    want[:64, 64:128], want[64:, 128:] = update[0] + update[2], update[1]
+
+    def body(update, sums):
+        block = lax.axis_index("block")
+        ptx.add_tile(sums, 1 + 4 * (block & 1), load_small(update.at[block], ACC_LAYOUT))
+
+    def run(update):
+        total = jax.new_ref(ptx.new_sums(*want.shape))
+        launch(body, 3, (), [])(update, total)
+        return [ptx.read_tiles(jax.freeze(total))]
+
+    return run, (update,), [want]
+
+
 def masks_of_128_rows():
     random, s = np.random.default_rng(6), whole_numbers(7, 128, 64, dtype=np.float32)
     bounds = random.integers(-9, 80, (2, 128), np.int32)
@@ -126,6 +143,7 @@ WANTED = {
     "bfloat16_copies": functools.partial(copies, jnp.bfloat16),
     "float32_copies": functools.partial(copies, jnp.float32),
     "sums": sums,
+    "tiles": sums_of_tiles,
     "masks": masks_of_128_rows,
 }
 CASES = {name: lambda case=case: case()[:2] for name, case in WANTED.items()}

@@ -1,4 +1,4 @@
-"""Which tiles a block of 128 rows visits, which of them need a mask, and the order of the blocks.
+"""Which tiles a block of rows visits, which of them need a mask, and the order of the blocks.
 
 Rows are queries and columns keys, or the other way round. Each row sees one range of columns.
 """
@@ -39,16 +39,18 @@ class Schedule(NamedTuple):
     bits: Any
 
     @classmethod
-    def of(cls, ranges: Ranges, tile: int, mask: jax.Array | None = None) -> "Schedule":
+    def of(
+        cls, ranges: Ranges, tile: int, mask: jax.Array | None = None, block: int = BLOCK
+    ) -> "Schedule":
         """`mask` is [B, rows, columns / 32], before the batch is folded into both."""
-        starts, stops = (bound.reshape(-1, BLOCK) for bound in ranges)
+        starts, stops = (bound.reshape(-1, block) for bound in ranges)
         sees = starts < stops
         end = pl.cdiv(jnp.where(sees, stops, 1).max(axis=1), tile)
         # A block that sees nothing takes one step, over a tile that is all masked.
         first = jnp.minimum(jnp.where(sees, starts, 2**31 - 1).min(axis=1) // tile, end - 1)
         unmasked = pl.cdiv(starts.max(axis=1), tile), stops.min(axis=1) // tile
         if mask is not None:
-            unmasked = _whole_tiles(mask, tile)
+            unmasked = _whole_tiles(mask, tile, block)
         blocks = jnp.stack([jnp.arange(len(starts)), first, end, *unmasked], axis=1)
         return cls(
             *ranges,
@@ -57,10 +59,10 @@ class Schedule(NamedTuple):
         )
 
 
-def _whole_tiles(mask: jax.Array, tile: int) -> Ranges:
+def _whole_tiles(mask: jax.Array, tile: int, block: int) -> Ranges:
     """For each block, the first run of tiles that the mask keeps whole."""
     batch, rows, _ = mask.shape
-    is_whole = (mask == -1).reshape(batch, rows // BLOCK, BLOCK, -1, tile // WORD).all(axis=(2, 4))
+    is_whole = (mask == -1).reshape(batch, rows // block, block, -1, tile // WORD).all(axis=(2, 4))
     number, tiles = lax.broadcasted_iota(jnp.int32, is_whole.shape, 2), is_whole.shape[2]
     low = number.min(axis=2, where=is_whole, initial=tiles)
     high = number.min(axis=2, where=~is_whole & (number > low[..., None]), initial=tiles)
@@ -93,19 +95,21 @@ class Walk(NamedTuple):
     def tile(self, step: Any) -> jax.Array:
         return self.origin + self.direction * step
 
-    def rows(self, consumer: Any) -> Any:
-        return pl.ds(self.block * BLOCK + consumer * TILE, TILE)
+    def rows(self, warpgroup: Any, size: int = TILE) -> Any:
+        """A warpgroup's own rows, if each has `size`."""
+        in_block = self.schedule.start.shape[0] // self.schedule.blocks.shape[0]
+        return pl.ds(self.block * in_block + warpgroup * size, size)
 
     def anew(self, index: jax.Array, step: Any) -> jax.Array:
         """The same index. Known to be constant, its WGMMAs' descriptors would fill registers."""
         return index + lax.shift_right_logical(self.block + step, 31)
 
-    def masker(self, tile: jax.Array, width: int, consumer: Any) -> Masker:
+    def masker(self, tile: jax.Array, width: int, warpgroup: Any, size: int = TILE) -> Masker:
         """What gives S -inf outside each row's range, or its mask.
 
-        Call it before the WGMMA, under which the mask's words then arrive.
+        Call it before the product, under which the mask's words then arrive.
         """
-        rows, words = self.rows(consumer), []
+        rows, words = self.rows(warpgroup, size), []
         if (bits := self.schedule.bits) is not None:
             first = lax.rem(tile * (width // WORD), bits.shape[0])
             words = [load_small(bits.at[first + n, rows], PER_ROW) for n in range(width // WORD)]

@@ -16,11 +16,18 @@ from jaxdsa._src.kernels.portable.ptx.copies import (
     wait_for_copies,
 )
 from jaxdsa._src.kernels.portable.ptx.products import mma
-from jaxdsa._src.kernels.portable.ptx.sums import add_rows, new_sums, read_sums
+from jaxdsa._src.kernels.portable.ptx.sums import (
+    add_rows,
+    add_tile,
+    new_sums,
+    read_sums,
+    read_tiles,
+)
 
 __all__ = [
     "IDS_LAYOUT",
     "add_rows",
+    "add_tile",
     "commit_copies",
     "copy_rows",
     "copy_vector",
@@ -28,6 +35,7 @@ __all__ = [
     "mma",
     "new_sums",
     "read_sums",
+    "read_tiles",
     "store_columns",
     "store_rows",
     "sync_block",

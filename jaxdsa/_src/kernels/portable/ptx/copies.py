@@ -162,9 +162,9 @@ def _addresses(tile: Any) -> str:
     """Sets the thread's `row` of 16, its chunk's address `near` in the tile $1, and `far` in $0."""
     return f""".reg .b32 thread, row, chunk, group, near; .reg .b64 far;
         mov.u32 thread, %tid.x; and.b32 chunk, thread, 7; bfe.u32 row, thread, 3, 3;
-        xor.b32 near, chunk, row; mad.lo.u32 near, row, 8, near; mad.lo.u32 near, near, 16, $1;
+        xor.b32 near, chunk, row; mad.lo.u32 near, row, 8, near; shl.b32 near, near, 4;
         bfe.u32 group, thread, 6, 1; mad.lo.u32 near, group, {_stride_bytes(tile)[0]}, near;
-        bfe.u32 row, thread, 3, 4; mad.wide.u32 far, chunk, 16, $0;"""
+        add.u32 near, near, $1; bfe.u32 row, thread, 3, 4; mad.wide.u32 far, chunk, 16, $0;"""
 
 
 def _lines(tile: Any, part: int) -> list[tuple[int, int]]:

@@ -125,16 +125,17 @@ class _Fragments:
         down, across = ("chunk", "group") if view.is_transposed else ("group", "chunk")
         own_rows = f"bfe.u32 warp, thread, 5, 2; mad.lo.u32 {down}, warp, 2, {down};"
         (base,) = program.inputs([address_of(tile)], "r")
-        # The swizzle gives each pair of chunks in a line an address of its own.
+        # The swizzle gives each pair of chunks in a line an address of its own. The tile's is added
+        # last, so that ptxas keeps the rest in the same registers for all tiles of one width.
         pairs = "".join(
-            f"xor.b32 row, chunk, {32 * pair}; add.u32 {self.name}{pair}, group, row;"
+            f"xor.b32 row, chunk, {32 * pair}; add.u32 {self.name}{pair}, row, {base};"
             for pair in range(4)
         )
         program.text += f""".reg .b32 {self.name}<4>; {{ .reg .b32 thread, warp, row, group, chunk;
             mov.u32 thread, %tid.x; and.b32 row, thread, 7;
             bfe.u32 {down}, thread, 3, 1; bfe.u32 {across}, thread, 4, 1;
             {own_rows if is_left else ""} xor.b32 chunk, chunk, row; shl.b32 chunk, chunk, 4;
-            mad.lo.u32 group, group, {self.group_bytes}, {base}; mad.lo.u32 group, row, 128, group;
+            mad.lo.u32 chunk, group, {self.group_bytes}, chunk; mad.lo.u32 chunk, row, 128, chunk;
             {pairs} }}"""
 
     def load(self, row: int, column: int, matrices: int = 4) -> np.ndarray:

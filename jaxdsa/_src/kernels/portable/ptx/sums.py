@@ -8,8 +8,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.common.ptx.assembly import address_of, assemble, scalars_of, strides_of
-from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, PER_ROW
+from jaxdsa._src.kernels.common.ptx.assembly import (
+    SCALAR,
+    address_of,
+    assemble,
+    scalars_of,
+    strides_of,
+)
+from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, PER_ROW, TILE
 
 
 def new_sums(rows: int, width: int) -> jax.Array:
@@ -70,3 +76,29 @@ def _transposition() -> str:
                 shfl.sync.bfly.b32 traded, traded, {4 * distance}, 31, -1;
                 selp.f32 {low}, traded, {low}, {odd}; selp.f32 {high}, {high}, traded, {odd};"""
     return text
+
+
+def add_tile(sums: Ref, number: jax.Array, update: jax.Array) -> None:
+    """Atomically adds to one of the 64 x 64 tiles of `new_sums`, which are numbered row by row.
+
+    A tile is kept in the order of the registers, so that each add of a warp covers a whole line.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, ACC_LAYOUT))
+    def add(_: Any, sums: Any, number: Any, update: Any) -> None:
+        text = f""".reg .b32 thread; .reg .b64 own; mov.u32 thread, %tid.x;
+            and.b32 thread, thread, 127; mad.wide.u32 own, thread, 4, $0;
+            mad.wide.u32 own, $1, {4 * TILE * TILE}, own;"""
+        text += "".join(f"red.global.add.f32 [own+{512 * i}], ${2 + i};" for i in range(32))
+        operands = [address_of(sums), number.registers.item(), *scalars_of(update)]
+        assemble(text, "l,r" + ",f" * 32, operands)
+
+    add(sums, number, update)
+
+
+def read_tiles(sums: jax.Array) -> jax.Array:
+    """What `add_tile` summed, in true order."""
+    # A tile's registers are 8 groups of columns, 2 halves of a warp's rows and a pair of columns.
+    # Its threads are 4 warps, 8 rows and 4 pairs.
+    held = sums.reshape(len(sums) // TILE, -1, 8, 2, 2, 4, 8, 4)
+    return jnp.einsum("MNghcwrp->MwhrNgpc", held).reshape(sums.shape)

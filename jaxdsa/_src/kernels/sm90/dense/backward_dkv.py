@@ -20,8 +20,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.dense.folding import Operands
+from jaxdsa._src.kernels.common.dense.passes import MOST_CHANNELS
 from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
-from jaxdsa._src.kernels.common.tiles import BLOCK, LOG2_E, TILE, block_coordinates, swizzled_smem
+from jaxdsa._src.kernels.common.tiles import (
+    BLOCK,
+    LOG2_E,
+    TILE,
+    block_coordinates,
+    by_column,
+    swizzled_smem,
+)
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.stages import (
     CONSUMERS,
@@ -29,7 +37,6 @@ from jaxdsa._src.kernels.sm90.stages import (
     Stages,
     accumulators,
     await_last_phases,
-    by_column,
     launch,
     specialise,
 )
@@ -37,8 +44,6 @@ from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 
 Wanted = Literal["kv", "k", "v"]
-MOST_CHANNELS = 320  # Of dK and dV together, in a consumer's registers.
-WIDEST_WITH_DQ = 128
 
 
 class _Pool(NamedTuple):
@@ -53,6 +58,14 @@ class _Smem(NamedTuple):
     queries: Stages  # With the LSE.
     d_outs: Stages  # With delta.
     pool: Any
+
+
+def all_gradients(
+    operands: Operands, ranges: Ranges, mask: jax.Array | None, scale: float, splits: int
+) -> list[jax.Array]:
+    sums = jax.new_ref(jnp.zeros(operands.query.shape, jnp.float32))
+    d_key, d_value = key_gradients(operands, ranges, mask, scale, "kv", splits, sums)
+    return [jax.freeze(sums) * scale, d_key, d_value]
 
 
 def key_gradients(

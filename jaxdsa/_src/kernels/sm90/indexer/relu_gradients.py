@@ -19,8 +19,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.dense.schedule import Schedule, Walk
-from jaxdsa._src.kernels.common.tiles import ACC_LAYOUT, BLOCK, TILE, block_coordinates, full
-from jaxdsa._src.kernels.sm90.stages import Resident, Stages, by_column, launch, specialise
+from jaxdsa._src.kernels.common.tiles import (
+    ACC_LAYOUT,
+    BLOCK,
+    TILE,
+    block_coordinates,
+    by_column,
+    full,
+)
+from jaxdsa._src.kernels.sm90.stages import Resident, Stages, launch, specialise
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 

@@ -19,12 +19,12 @@ from jaxdsa._src.kernels.common.tiles import (
     PER_ROW,
     TILE,
     block_coordinates,
+    by_column,
     load_small,
     swizzled_smem,
 )
 from jaxdsa._src.kernels.sm90.prefetch import Prefetched
 from jaxdsa._src.kernels.sm90.ptx import SCAN_TILE
-from jaxdsa._src.kernels.sm90.stages import by_column
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 from jaxdsa._src.sequence.selection import Ranges
 

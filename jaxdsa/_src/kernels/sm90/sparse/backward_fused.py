@@ -31,6 +31,7 @@ from jaxdsa._src.kernels.common.tiles import (
     TILE,
     across_columns,
     block_coordinates,
+    by_column,
     full,
     load_small,
     rowsum_of_product,
@@ -38,7 +39,7 @@ from jaxdsa._src.kernels.common.tiles import (
 )
 from jaxdsa._src.kernels.sm90 import ptx
 from jaxdsa._src.kernels.sm90.sparse.locality import Pace
-from jaxdsa._src.kernels.sm90.stages import accumulators, by_column
+from jaxdsa._src.kernels.sm90.stages import accumulators
 from jaxdsa._src.kernels.sm90.wgmma import transposed, wgmma_sum
 
 

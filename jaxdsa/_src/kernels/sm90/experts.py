@@ -1,4 +1,4 @@
-"""The experts' grouped matrix products, for results of 128 rows by up to 256 columns.
+"""`ExpertsBackend` on Hopper.
 
 - Warpgroup 2, the producer, streams both operands by TMA, 64 terms of their sum at a time.
 - Warpgroups 0 and 1, the consumers, own 64 rows each.
@@ -7,8 +7,9 @@ Blocks are persistent, so one result's store hides under the next one's loads. T
 bound it. JAX's own grouped kernels reach half their rate, and do not compile for an absent GPU.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxdsa._src.kernels.common import experts
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.tiles import BLOCK, TILE, sm_count, swizzled_smem
 from jaxdsa._src.kernels.sm90.stages import CONSUMERS, Stages, accumulators, launch, specialise
@@ -24,64 +26,14 @@ from jaxdsa._src.kernels.sm90.wgmma import transposed
 _STAGES = 4
 
 
-class _Work(NamedTuple):
-    """One tile of the result. Places are rows and columns, in units of the operand's own tile."""
-
-    steps: jax.Array
-    is_wanted: Any
-    left: Callable[[jax.Array], tuple[Any, Any]]
-    right: Callable[[jax.Array], tuple[Any, Any]]
-
-
-def rows_times_kernels(
-    rows: jax.Array, kernels: jax.Array, expert: jax.Array, is_transposed: bool
-) -> jax.Array:
-    """[M, K] and [E, K, N], or [E, N, K], give [M, N]. `expert` is that of each 128 rows."""
-    columns, steps = kernels.shape[1 if is_transposed else 2], rows.shape[1] // TILE
-
-    def work(expert: Ref, row: jax.Array, column: jax.Array) -> _Work:
-        own = expert[row]
-
-        def right(step: jax.Array) -> tuple[Any, Any]:
-            if is_transposed:
-                return own * (columns // _width(len(rows), columns)) + column, step
-            return own * steps + step, column
-
-        return _Work(jnp.where(own >= 0, steps, 0), own >= 0, lambda step: (row, step), right)
-
-    operands = rows, lax.collapse(kernels, 0, 2)
-    return _launch(
-        "experts_product", operands, expert, work, (len(rows), columns), (False, is_transposed)
-    )
-
-
-def rows_by_expert(rows: jax.Array, d_out: jax.Array, spans: jax.Array) -> jax.Array:
-    """[M, K] and [M, N] give [E * K, N]. `spans` [E, 2] are a first 128 rows, and how many."""
-    blocks, halves = rows.shape[1] // BLOCK, BLOCK // TILE
-
-    def work(spans: Ref, row: jax.Array, column: jax.Array) -> _Work:
-        first, steps = (spans[lax.div(row, blocks), x] * halves for x in range(2))
-        channels = lax.rem(row, blocks)
-        return _Work(steps, True, lambda x: (first + x, channels), lambda x: (first + x, column))
-
-    shape = len(spans) * rows.shape[1], d_out.shape[1]
-    return _launch("experts_kernel_gradients", (rows, d_out), spans, work, shape, (True, False))
-
-
 def _width(rows: int, columns: int) -> int:
     """Wide tiles move less, unless they would leave SMs idle."""
     is_wide = columns % (2 * BLOCK) == 0 and rows * columns >= sm_count() * BLOCK**2
     return 2 * BLOCK if is_wide else BLOCK
 
 
-def _launch(
-    name: str,
-    operands: tuple[jax.Array, jax.Array],
-    table: jax.Array,
-    work_of: Callable[[Ref, jax.Array, jax.Array], _Work],
-    shape: tuple[int, int],
-    turned: tuple[bool, bool],
-) -> jax.Array:
+def _multiply(product: experts.Product) -> jax.Array:
+    name, operands, table, work_of, shape, turned = product
     width, dtype = _width(*shape), operands[0].dtype
     across = shape[1] // width
     tiles = shape[0] // BLOCK * across
@@ -94,26 +46,26 @@ def _launch(
     def kernel(operands: list[Ref], table: Ref, out: Ref, stages: Stages, staging: Ref) -> None:
         block = lax.axis_index("block")
 
-        def each_tile(visit: Callable[[_Work, jax.Array, Any], None]) -> jax.Array:
+        def each_tile(visit: Callable[[experts.Work, jax.Array, Any], None]) -> jax.Array:
             def one(number: jax.Array, done: jax.Array) -> jax.Array:
                 place = (
                     lax.div(number * blocks + block, across),
                     lax.rem(number * blocks + block, across),
                 )
-                work = work_of(table, *place)
+                work = work_of(table, *place, across)
                 pl.when(work.is_wanted)(lambda: visit(work, done, place))
                 return done + work.steps
 
             return lax.fori_loop(0, lax.div(tiles - block + blocks - 1, blocks), one, jnp.int32(0))
 
-        def load(work: _Work, done: jax.Array, place: Any) -> None:
+        def load(work: experts.Work, done: jax.Array, place: Any) -> None:
             @pl.loop(0, work.steps)
             def _(step: jax.Array) -> None:
                 places = zip(operands, (work.left(step), work.right(step)), sizes, strict=True)
                 stages.load(done + step, *(_tile(*place) for place in places))
 
         def consume(consumer: jax.Array) -> None:
-            def multiply(work: _Work, done: jax.Array, place: Any) -> None:
+            def multiply(work: experts.Work, done: jax.Array, place: Any) -> None:
                 total = _mainloop(stages, consumer, done, work.steps, turned, width).astype(dtype)
                 for half in range(width // BLOCK):
                     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -165,3 +117,8 @@ def _mainloop(
     total = pl.run_scoped(accumulate, *accumulators(width))
     pl.when(steps > 0)(lambda: stages.release(done + steps - 1))
     return total
+
+
+declines = experts.declines
+product = functools.partial(experts.product, multiply=_multiply)
+kernel_gradients = functools.partial(experts.kernel_gradients, multiply=_multiply)

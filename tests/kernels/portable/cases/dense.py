@@ -1,0 +1,60 @@
+"""Dense attention at the widths that fill SMEM, the experts, and the elementwise kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdsa._src.contracts.elementwise import Convolved, HeadOptions, Heads
+from jaxdsa._src.contracts.experts import ExpertTiles
+from jaxdsa._src.kernels.portable import experts
+from jaxdsa._src.kernels.portable.dense import backend
+
+Shape = jax.ShapeDtypeStruct
+
+
+def attention(dim, value_dim, dtype=jnp.bfloat16, tokens=256, masked=False, repeatable=False):
+    def run(query, key, value, ranges, sinks, mask):
+        out, lse = backend.forward(query, key, value, ranges, sinks, mask, scale=0.1)
+        if tokens == 1:
+            return out
+        given = query, key, value, ranges, out, lse, lse, mask
+        return backend.backward(*given, scale=0.1, repeatable=repeatable)
+
+    shapes = (1, tokens, 4, dim), (1, 256, 2, dim), (1, 256, 2, value_dim)
+    ranges, sinks = (Shape((1, tokens), jnp.int32),) * 2, Shape((1, 4), jnp.float32)
+    mask = Shape((1, tokens, 8), jnp.int32) if masked else None
+    return run, (*(Shape(shape, dtype) for shape in shapes), ranges, sinks, mask)
+
+
+def grouped_products():
+    def run(rows, kernels, tiles):
+        out = experts.product(rows, kernels, tiles, transposed=False)
+        back = experts.product(out, kernels, tiles, transposed=True)
+        return experts.kernel_gradients(back, out, tiles)
+
+    tiles = ExpertTiles(*(Shape((1, size), jnp.int32) for size in (64, 32, 32)))
+    return run, (Shape((1, 8192, 512), jnp.bfloat16), Shape((1, 32, 512, 256), jnp.bfloat16), tiles)
+
+
+def elementwise():
+    def run(heads, convolved):
+        options, kernels = HeadOptions(1e-6, "silu"), backend.elementwise
+        out, filtered = kernels.heads(heads, options=options), kernels.convolve(convolved)
+        d_heads = kernels.heads_backward(heads, out, options=options)
+        return d_heads, kernels.convolve_backward(convolved, filtered)
+
+    x, wide = np.ones((1, 16, 2, 96), jnp.bfloat16), functools.partial(np.ones, dtype=np.float32)
+    heads = Heads(x, wide((1, 96)), x, wide((1, 16, 2, 32)))
+    return run, (heads, Convolved(x[:, :, 0], wide((1, 2, 96)), np.ones((1, 16), np.int32)))
+
+
+CASES = {
+    "128": functools.partial(attention, 128, 128),
+    "192_masked": functools.partial(attention, 192, 128, jnp.float16, masked=True),
+    "256": functools.partial(attention, 256, 256),
+    "step": functools.partial(attention, 256, 256, tokens=1),
+    "experts": grouped_products,
+    "elementwise": elementwise,
+}

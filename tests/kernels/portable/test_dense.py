@@ -1,0 +1,38 @@
+"""Portable dense attention and experts in the interpreter."""
+
+import numpy as np
+import pytest
+
+from tests import step_support as steps
+from tests.dense_support import check_dense, check_masked, dense_case
+from tests.experts_support import check_experts
+from tests.kernels.interpreter import interpreting
+from tests.support import PORTABLE, segments
+
+pytestmark = pytest.mark.interpreted
+
+
+@pytest.fixture(autouse=True)
+def interpreter():
+    with interpreting():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("heads", "widths"), [((2, 1), (128, 128)), ((1, 1), (24, 80)), ((2, 1), (136, 256))]
+)
+def test_causal_attention(heads, widths):
+    ids = segments([140, -2, 9])
+    check_dense(PORTABLE, ids, *dense_case(PORTABLE, ids, heads, widths))
+
+
+def test_a_mask_within_the_ranges():
+    check_masked(PORTABLE, 70, 200, (192, 128))
+
+
+def test_a_decoding_step():
+    steps.dense(PORTABLE, 1)
+
+
+def test_experts():
+    check_experts(PORTABLE, np.int32([[3, 0], [3, -1]] * 70), 256, 64)
