@@ -16,7 +16,9 @@ def _load() -> Kernels:
 
     kernels = kernels._replace(dense=dense, experts=experts)
 
-    # delta
+    from jaxdsa._src.kernels.portable.delta.backend import BACKEND as delta
+
+    kernels = kernels._replace(delta=delta)
 
     # sparse
     from jaxdsa._src.kernels.portable.grouped import backend as grouped

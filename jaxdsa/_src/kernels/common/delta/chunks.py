@@ -88,6 +88,7 @@ class Scanned(NamedTuple):
     """What the two scans leave for the last backward kernel."""
 
     d_out: Any  # [N, H, V]
+    # The next two are [N, H, V] on Hopper, and [chunk * H, V, 64] in the portable kernels.
     d_residual: Any  # Of `beta (V - K S)`, which T turns into v_new.
     v_new: Any
     states: Any  # [chunk * H, V, K]
