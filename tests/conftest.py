@@ -63,6 +63,8 @@ def pytest_runtest_setup(item):
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a GPU that has kernels")
+    if item.get_closest_marker("new_jax") and jax.__version_info__ < (0, 11, 2):
+        (pytest.fail if markers == "new_jax" else pytest.skip)("needs JAX 0.11.2 or later")
     for marker in "assembled", "interpreted", "notebooks", "transformers":
         if item.get_closest_marker(marker) and marker not in markers.split(" or "):
             pytest.skip(f"run with -m {marker}")

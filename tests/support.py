@@ -19,7 +19,7 @@ DATA = pathlib.Path(__file__).with_name("data")
 LAYOUTS = ("zigzag", "zigzag_per_document", "contiguous")
 EXCHANGES = ("ring", "streaming", "all_gather")
 
-needs_new_jax = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="has no kernels")
+needs_new_jax = pytest.mark.new_jax
 
 
 class Path(NamedTuple):

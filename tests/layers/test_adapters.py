@@ -94,6 +94,21 @@ def test_float32_adapters_leave_the_layer_in_its_type(kind):
     assert len(projections_of(LAYERS[kind]())) >= {"grouped": 4, "latent": 5}.get(kind, 7)
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+def test_float32_vectors_leave_a_layer_in_the_type_of_its_matrices(kind):
+    def narrowed(path, x):
+        is_matrix = "kernel" in jax.tree_util.keystr(path)
+        return x.update(dtype=jnp.bfloat16) if is_matrix else x
+
+    def both(layer, x):
+        cache = layer.init_cache(1, 8)
+        return layer(x)[0], layer.extend(x, cache)[0]
+
+    layer = jax.tree.map_with_path(narrowed, jax.eval_shape(LAYERS[kind]))
+    outputs = jax.eval_shape(both, layer, jax.ShapeDtypeStruct((1, 8, 20), jnp.bfloat16))
+    assert [y.dtype for y in outputs] == [jnp.bfloat16] * 2
+
+
 class Scaled(nnx.Linear):
     def __init__(self, like):
         super().__init__(*like.kernel.shape, use_bias=False, rngs=nnx.Rngs(0))

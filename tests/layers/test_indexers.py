@@ -19,7 +19,7 @@ from tests.layers.support import (
     small_dense,
     small_indexed,
 )
-from tests.support import assert_close, normal, segments
+from tests.support import XLA, assert_close, cpu_mesh, normal, segments
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 run = jax.jit(results_and_gradients)
@@ -111,6 +111,20 @@ def test_blocks_that_span_ranks(precise_path, kind, stage, layout, exchange):
         ContextParallel("cp", layout=layout, exchange=exchange),
     )
     check_on_ranks(precise_path, new, cp, 2, [25, 2, 7, 1], 48)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage", "exchange"),
+    [slow("blocks", "warmup", "ring"), slow("rows", "sparse", "streaming")],
+)
+def test_the_loss_when_ranks_split_both_tokens_and_key_heads(kind, stage, exchange):
+    """The indexer's keys go round the ring beside keys that differ along the head axis."""
+    cp = ContextParallel("cp", layout="contiguous", exchange=exchange, head_axis="heads")
+    want = run(small_indexed(kind, stage=stage), X, COTANGENT, IDS)
+    layer = jax.device_get(small_indexed(kind, stage=stage, cp=cp))
+    with jax.set_mesh(cpu_mesh(cp=2, heads=2)):
+        got = jax.device_get(run(layer, X, COTANGENT, IDS))
+    assert_close(got, want, XLA.tolerance)
 
 
 @pytest.mark.parametrize(

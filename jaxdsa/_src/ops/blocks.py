@@ -37,7 +37,7 @@ def scan_queries(
     count = len(jax.tree.leaves(inputs)[0])
     # Even a short input takes several blocks, and so never has all its gathered keys at once.
     largest = max(1, min(_BLOCK_BYTES // query_bytes, -(-count // 8), most))
-    blocks = -(-count // (1 << largest.bit_length() - 1))
+    blocks = -(-count // 2 ** (largest.bit_length() - 1))
     size = -(-count // blocks)
 
     def split(x: jax.Array) -> jax.Array:

@@ -68,7 +68,7 @@ class ContextParallel:
 
 
 class _WholeRows(ContextParallel):
-    """Its context axis splits nothing."""
+    """A `ContextParallel` whose context axis splits nothing."""
 
 
 def whole_rows(cp: ContextParallel | None) -> ContextParallel | None:
@@ -175,7 +175,7 @@ def _run_mapped(call: Any, in_specs: tuple[jax.P, ...], out_specs: Any, *argumen
         functools.partial(_run_locally, call),
         in_specs=jax.tree.unflatten(jax.tree.structure(arguments), in_specs),
         out_specs=jax.tree.unflatten(out_specs[1], out_specs[0]),
-        # All of them: a partly manual all-gather of bfloat16 has no working gradient.
+        # All axes are manual, since a partly manual all-gather of bfloat16 has no working gradient.
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
     )(*arguments)
 
@@ -214,7 +214,7 @@ def checked_segment_ids(segment_ids: Any, tokens: Any) -> jax.Array:
         # JAX would keep their low 32 bits. Only which are equal, and which are 0, matters.
         numbers = np.unique(segment_ids, return_inverse=True)[1] + int(lowest > 0)
         segment_ids = numbers.reshape(segment_ids.shape).astype(np.int32)
-    # Were they constant, XLA would fold their running sums as it compiles: minutes for a long row.
+    # XLA would fold the running sums of constant ids as it compiles, for minutes on a long row.
     return lax.optimization_barrier(jnp.asarray(segment_ids))
 
 

@@ -4,6 +4,7 @@ An operation says what it does with some keys. Whether it sees them all at once,
 time as they pass round the ring, is decided here alone.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,13 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdsa._src.base.arrays import wide_type
-from jaxdsa._src.base.varying import varying_like
+from jaxdsa._src.base.varying import varying_axes, varying_like
 from jaxdsa._src.parallel.layouts import count_below, take_rows
 from jaxdsa._src.parallel.rings import ring_gather, ring_sum_scatter
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
+_Messages = list[jax.Array]
 
 
 class Keys(NamedTuple):
@@ -59,7 +62,7 @@ class Exchange:
       unroll: Hops in one step of the loop. XLA adds their terms to a large sum in one pass.
     """
 
-    shards: Shards[Any]
+    shards: Shards
     keys: Keys
     local: Keys | None = None
     free_in_parts: bool = False
@@ -160,39 +163,56 @@ class Exchange:
         that follows the shard round the ring, and ends with its owner.
         """
         shards, held_by = self.shards, _split_by_owner(self.keys.selection, self.shards)
-        start = varying_like((self.keys.rows, zeros), shards.rank)
+        start = jax.tree.map(lambda x: varying_like(x, shards.rank), (self.keys.rows, zeros))
 
-        def hop(number: jax.Array, carry: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
-            (state, message), owner = carry, (shards.rank - number) % shards.count
+        def hop(number: jax.Array, carry: tuple[Result, _Messages]) -> tuple[Result, _Messages]:
+            (state, held), owner = carry, (shards.rank - number) % shards.count
             # The visit needs nothing of this transfer, which can therefore run beside it.
-            arrived = shards.pass_on(message)
-            state, term = visit(state, Keys(_unpack(message, start)[0], held_by(owner)), owner)
+            arrived = shards.pass_on(held)
+            state, term = visit(state, Keys(_unpack(held, start)[0], held_by(owner)), owner)
             if term is None:
                 return state, arrived
             following, sums = _unpack(arrived, start)
-            return state, _pack((following, jax.tree.map(jnp.add, sums, term)))
+            return state, _pack((following, jax.tree.map(jnp.add, sums, term)), start)
 
-        carry = lax.fori_loop(0, shards.count, hop, (state, _pack(start)), unroll=self.unroll)
-        return carry[0], shards.pass_on(_unpack(carry[1], start)[1])
-
-
-def _pack(tree: Any) -> jax.Array:
-    """As one message, since XLA keeps only one transfer in flight beside a kernel."""
-    leaves = jax.tree.leaves(tree)
-    unit = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in leaves)}")
-    return jnp.concatenate([x.ravel().view(unit) for x in leaves])
+        carry = state, _pack(start, start)
+        state, last = lax.fori_loop(0, shards.count, hop, carry, unroll=self.unroll)
+        return state, shards.pass_on(_unpack(last, start)[1])
 
 
-def _unpack(message: jax.Array, like: Any) -> Any:
+def _leaves_by_message(like: Tree) -> list[list[int]]:
+    """Arrays travel as one message, since XLA keeps only one transfer in flight beside a kernel.
+
+    Arrays that differ along other mesh axes travel apart. Joined to keys that heads split, an
+    indexer's keys would seem to differ along the head axis too.
+    """
+    by_axes = collections.defaultdict(list)
+    for number, leaf in enumerate(jax.tree.leaves(like)):
+        by_axes[varying_axes(leaf)].append(number)
+    return list(by_axes.values())
+
+
+def _pack(tree: Tree, like: Tree) -> _Messages:
+    leaves, messages = jax.tree.leaves(tree), []
+    for numbers in _leaves_by_message(like):
+        parts = [leaves[number] for number in numbers]
+        unit = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in parts)}")
+        messages.append(jnp.concatenate([x.ravel().view(unit) for x in parts]))
+    return messages
+
+
+def _unpack(messages: _Messages, like: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(like)
-    parts = lax.split(
-        message, [x.size * x.dtype.itemsize // message.dtype.itemsize for x in leaves]
-    )
-    arrays = (part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True))
-    return jax.tree.unflatten(structure, arrays)
+    for message, numbers in zip(messages, _leaves_by_message(like), strict=True):
+        sizes = [
+            leaves[n].size * leaves[n].dtype.itemsize // message.dtype.itemsize for n in numbers
+        ]
+        for number, part in zip(numbers, lax.split(message, sizes), strict=True):
+            leaves[number] = part.view(leaves[number].dtype).reshape(leaves[number].shape)
+    return jax.tree.unflatten(structure, leaves)
 
 
-def _split_by_owner(selection: Selection, shards: Shards[Any]) -> Callable[[jax.Array], Selection]:
+def _split_by_owner(selection: Selection, shards: Shards) -> Callable[[jax.Array], Selection]:
     """Gives the selection in slots of an owner's shard.
 
     Lists are sorted by where their rows are stored. A rank's share is then one run of the list,

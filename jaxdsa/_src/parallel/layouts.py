@@ -97,7 +97,7 @@ class Layout:
 
 
 def make_layout(name: str, num_shards: int, length: int, document_offsets: Array | None) -> Layout:
-    """Checks what users give."""
+    """A `Layout` from a user's arguments, which it checks."""
     check_choice("layout", name, get_args(LayoutName))
     multiple = length_multiple(name, check_integer("num_shards", num_shards))
     if length % multiple:

@@ -150,7 +150,7 @@ def _best_fit(sizes: list[int], length: int, limit: int) -> list[list[int]]:
 
 
 def _fills(fill: Any, document: Any) -> Any:
-    """In the document's structure."""
+    """The fill value for each of a document's arrays, in the document's structure."""
     if isinstance(document, np.ndarray):
         return fill
     try:

@@ -20,7 +20,10 @@ _MOST_RANKS_UNROLLED = 16  # With 64, a layer takes several times as long to com
 
 
 def ranks_in_a_machine(axis: str, count: int) -> int:
-    """If the mesh holds the devices in JAX's order. A wrong guess costs only time."""
+    """Guesses how many ranks along `axis` share a machine.
+
+    The guess is right if the mesh holds the devices in JAX's order. A wrong one costs only time.
+    """
     mesh, devices = jax.sharding.get_abstract_mesh(), jax.devices()
     if axis not in mesh.shape:
         return count
@@ -30,9 +33,9 @@ def ranks_in_a_machine(axis: str, count: int) -> int:
 
 
 class _Ring(NamedTuple):
-    """Of `size` ranks that are `stride` apart. All such rings move at once."""
+    """A ring of `size` ranks that are `stride` apart. All such rings move at once."""
 
-    shards: Shards[Any]
+    shards: Shards
     size: int
     stride: int
 
@@ -63,18 +66,18 @@ class _Ring(NamedTuple):
         return self._hops(add, term_for(self.place(1)))
 
     def _hops(self, hop: Callable[[Any, Any], Any], start: Any) -> Any:
-        """XLA runs nothing beside a loop's transfers but that loop's own work."""
+        """Hops are unrolled, since XLA overlaps a loop's transfers only with that loop's work."""
         unroll = self.shards.count <= _MOST_RANKS_UNROLLED
         return lax.fori_loop(1, self.size, hop, start, unroll=unroll)
 
 
-def _levels(shards: Shards[Any]) -> tuple[_Ring, _Ring]:
-    """Within a machine, and across them."""
+def _levels(shards: Shards) -> tuple[_Ring, _Ring]:
+    """The ring within a machine, and the ring across machines."""
     size = shards.ranks_per_machine
     return _Ring(shards, size, 1), _Ring(shards, shards.count // size, size)
 
 
-def ring_gather(shards: Shards[Any], shard: jax.Array) -> jax.Array:
+def ring_gather(shards: Shards, shard: jax.Array) -> jax.Array:
     """The whole array in original order."""
     (within, across), length = _levels(shards), shard.shape[1]
     stored = within.gather(across.gather(varying_like(shard, shards.rank)))
@@ -83,7 +86,7 @@ def ring_gather(shards: Shards[Any], shard: jax.Array) -> jax.Array:
     return take_rows(stored, (place * across.size + machine) * length + slot)
 
 
-def ring_sum_scatter(shards: Shards[Any], whole: jax.Array) -> jax.Array:
+def ring_sum_scatter(shards: Shards, whole: jax.Array) -> jax.Array:
     """This rank's shard of the sum over all ranks."""
     (within, across), rows = _levels(shards), shards.layout.stored_rows()
     rows = rows.reshape(len(rows), across.size, within.size, -1)

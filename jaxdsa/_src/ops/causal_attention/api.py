@@ -81,7 +81,7 @@ def causal_attention(
 def checked_scale(
     shapes: Shapes, query: Any, key: Any, value: Any, sinks: Any, scale: Any
 ) -> float:
-    """Checks the arrays too."""
+    """Checks the arrays, and gives the softmax's scale."""
     shapes.check("query", query, "B T H D")
     shapes.check("key", key, "B T Hk D")
     shapes.check("value", value, "B T Hk Dv")

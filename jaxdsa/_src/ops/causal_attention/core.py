@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import made_in_order, wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -32,7 +33,7 @@ class DenseOptions:
     repeatable: bool
     window: int | None
 
-    def exchange(self, shards: Shards[Any], keys: Keys) -> Exchange:
+    def exchange(self, shards: Shards, keys: Keys) -> Exchange:
         return Exchange(shards, keys, free_in_parts=True)
 
     def for_backend(self, selection: Selection) -> Ranges:
@@ -40,7 +41,7 @@ class DenseOptions:
 
 
 def dense_options(
-    dtype: Any,
+    dtype: DTypeLike,
     dim: int,
     value_dim: int,
     scale: float,
@@ -68,18 +69,18 @@ AS_THEY_ARE = jax.tree_util.Partial(_unchanged)
 class _Inputs(NamedTuple):
     query: jax.Array
     keys: Keys
-    expand: Any
+    expand: jax.tree_util.Partial
     sinks: jax.Array
 
 
 def attend_densely(
-    shards: Shards[Any],
+    shards: Shards,
     query: jax.Array,
     rows: Any,
     segment_ids: jax.Array,
     sinks: jax.Array | None = None,
     *,
-    expand: Any = AS_THEY_ARE,
+    expand: jax.tree_util.Partial = AS_THEY_ARE,
     options: DenseOptions,
     clear_padding: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
@@ -105,11 +106,11 @@ def attend_densely(
 
 
 def attend_to_keys(
-    shards: Shards[Any],
+    shards: Shards,
     query: jax.Array,
     keys: Keys,
     sinks: jax.Array | None = None,
-    expand: Any = AS_THEY_ARE,
+    expand: jax.tree_util.Partial = AS_THEY_ARE,
     *,
     options: Any,
     clear_padding: bool = False,
@@ -138,7 +139,7 @@ def _attend(*arguments: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _forward(
-    options: DenseOptions, _: bool, shards: Shards[Any], inputs: _Inputs
+    options: DenseOptions, _: bool, shards: Shards, inputs: _Inputs
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     query, keys, expand, sinks = inputs
 
@@ -153,7 +154,8 @@ def _forward(
         functools.partial(Partial.merge, sinks=sinks[:, None]),
         Partial.empty(query, jax.eval_shape(expand, keys.rows)[1].shape[-1]),
     )
-    # Kept without a head axis, which XLA would move to the front of a whole stack of layers.
+    # The output is kept without a head axis. XLA would move that axis to the front of a whole
+    # stack of layers' outputs.
     kept = checkpoint_name(jax.lax.collapse(out.astype(query.dtype), 2), remat.OUTPUT)
     out = kept.reshape(out.shape)
     lse = checkpoint_name(lse, remat.LSE)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend
@@ -19,8 +20,8 @@ _TILE = 1024
 elementwise: ElementwiseBackend = elementwise_xla
 
 
-def declines(dtype: Any, *, key_dim: int, value_dim: int) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, key_dim: int, value_dim: int) -> None:
+    """The XLA path takes every type and size."""
 
 
 def forward(
@@ -108,7 +109,7 @@ def backward(
 
 
 def _each_row(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Not `vmap`, under which every row would take as many steps as the longest."""
+    """A loop over the batch. Under `vmap`, every row would take as many steps as the longest."""
     return lax.map(lambda row: function(*row), arrays)
 
 
@@ -130,5 +131,5 @@ def _masked_logits(
 
 
 def _query_bytes(query: jax.Array) -> int:
-    """A few sets of logits."""
+    """About the bytes that one query needs at once, which are a few sets of logits."""
     return 16 * _TILE * query.shape[1] * query.shape[2]

@@ -16,7 +16,7 @@ _XLA: ElementwiseBackend = xla
 
 
 def transform_heads(backend: ElementwiseBackend, inputs: Heads, options: HeadOptions) -> jax.Array:
-    """The scale is [D] here."""
+    """Normalises each head, and rotates or gates it. The scale is [D] here."""
     backend, scale = _for_tokens(backend, inputs.x.shape[1]), _for_each_row(inputs.scale, inputs.x)
     passes = (
         functools.partial(x, options=options) for x in (backend.heads, backend.heads_backward)
@@ -27,9 +27,10 @@ def transform_heads(backend: ElementwiseBackend, inputs: Heads, options: HeadOpt
 def convolve(
     backend: ElementwiseBackend, x: jax.Array, segment_ids: jax.Array, taps: jax.Array
 ) -> jax.Array:
-    """`segment_ids` start W - 1 tokens before the result, and `x` with any that are not padding.
+    """A causal convolution with `taps` [W, C] within each document, and then SiLU.
 
-    `taps` is [W, C].
+    `segment_ids` start W - 1 tokens before the result does. So does `x`, unless all those tokens
+    are padding.
     """
     own = segment_ids[:, len(taps) - 1 :]
     seen, same_document = jnp.zeros_like(own, jnp.int32), own != 0
@@ -41,7 +42,7 @@ def convolve(
 
 
 def _for_tokens(backend: ElementwiseBackend, tokens: int) -> ElementwiseBackend:
-    """Launches bound a decoding step, and XLA joins this work to its neighbours."""
+    """A decoding step takes XLA's path, which fuses with its neighbours and saves a launch."""
     return _XLA if tokens == 1 else backend
 
 

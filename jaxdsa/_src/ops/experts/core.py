@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -16,10 +17,10 @@ from jaxdsa._src.ops.experts.dispatch import Links, combine, dispatch, most_rows
 from jaxdsa._src.ops.implementation import Implementation, choose
 
 _XLA: ExpertsBackend = xla
-_CHUNK_BYTES = 1_200_000_000  # Of the tokens' copies, at one time.
+_CHUNK_BYTES = 1_200_000_000  # The most that the tokens' copies for their experts take at once.
 
 
-def experts_backend(dtype: Any, implementation: Implementation | None) -> ExpertsBackend:
+def experts_backend(dtype: DTypeLike, implementation: Implementation | None) -> ExpertsBackend:
     return choose(
         "experts",
         implementation,
@@ -36,9 +37,9 @@ class Routed(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """This rank's, which are numbered from `first`, of `total` in all."""
+    """This rank's experts, which are numbered from `first`, of `total` on all ranks."""
 
-    first: Any
+    first: int | jax.Array
     total: int
     gate_and_up: list[jax.Array]  # One of [E, D, 2 F], or its halves.
     down: jax.Array  # [E, F, D]
@@ -79,10 +80,9 @@ class Experts(NamedTuple):
         if (usual := 2 * choices * here // self.total) >= choices:
             return self._on_rows(choices, tokens)
         fits = ((tokens.routes >= 0) & (tokens.routes < here)).sum() <= usual
-        ways = (
-            jax.checkpoint(functools.partial(self._on_rows, x)) for x in (choices, max(usual, 1))
-        )
-        return lax.switch(fits.astype(jnp.int32), list(ways), tokens)
+        with_all_rows = jax.checkpoint(functools.partial(self._on_rows, choices))
+        with_usual_rows = jax.checkpoint(functools.partial(self._on_rows, max(usual, 1)))
+        return lax.switch(fits.astype(jnp.int32), [with_all_rows, with_usual_rows], tokens)
 
     def _on_rows(self, choices: int, tokens: Routed) -> jax.Array:
         (x, routes, weights), here = tokens, len(self.down)
@@ -93,9 +93,9 @@ class Experts(NamedTuple):
         rows = dispatch(x, links)
         hidden = jnp.concatenate([product(rows, kernels) for kernels in gate_and_up], axis=1)
 
-        @jax.checkpoint  # Else its float32 steps would be kept.
+        @jax.checkpoint  # Without it, the activation's float32 steps would be kept.
         def activate(hidden: jax.Array, weights: jax.Array) -> jax.Array:
-            # Weighted here, where rows are narrow.
+            # The router's weights are applied here, where the rows are narrowest.
             return (self.activation(*jnp.split(hidden, 2, axis=1)) * weights).astype(x.dtype)
 
         return combine(

@@ -1,6 +1,6 @@
 """Tokens to the rows of their experts, and back. Both ways gather, so no sum's order varies."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,15 @@ class Links(NamedTuple):
 
 
 def most_rows(choices: int, experts: int) -> int:
-    """For so many choices of an expert, however they are spread."""
+    """The rows that so many choices can need, once each expert's are padded to whole tiles."""
     return (choices + min(experts, choices) * (ROW_TILE - 1)) // ROW_TILE * ROW_TILE
 
 
 def sort_by_expert(routes: jax.Array, experts: int, capacity: int) -> tuple[ExpertTiles, Links]:
-    """Links for each of the `routes` [n * k] alone. One outside `[0, experts)` gets no row."""
+    """Gives each of the `routes` [n * k] a row among its expert's.
+
+    The links treat each route as a token of its own. A route outside `[0, experts)` gets no row.
+    """
     keys = jnp.where((routes >= 0) & (routes < experts), routes, experts)
     ascending, order = jax.lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32))
     edges = _count_up_to(ascending, jnp.arange(-1, experts))
@@ -61,7 +64,7 @@ def combine(rows: jax.Array, links: Links) -> jax.Array:
     return jnp.asarray(sum(terms), rows.dtype)
 
 
-def _gather(x: jax.Array, indices: jax.Array) -> Any:
+def _gather(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 

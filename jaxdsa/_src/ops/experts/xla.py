@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -12,8 +13,8 @@ from jaxdsa._src.contracts.experts import ROW_TILE, ExpertTiles
 from jaxdsa._src.ops import blocks
 
 
-def declines(dtype: Any) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike) -> None:
+    """The XLA path takes every type and size."""
 
 
 def product(

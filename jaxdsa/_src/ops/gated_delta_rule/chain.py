@@ -26,7 +26,11 @@ class Chain:
     def entering_states(
         self, summary: jax.Array, segment_ids: jax.Array, initial: jax.Array
     ) -> tuple[jax.Array, Transitions]:
-        """From each piece's `[h | M]`. Its ids at both ends travel with it, byte by byte."""
+        """The state that enters each of this rank's pieces, from all pieces' summaries `[h | M]`.
+
+        A piece's first, last and largest segment ids travel in the same message. They go byte by
+        byte, since a float cannot hold every id.
+        """
         ends = jnp.stack([segment_ids[:, 0], segment_ids[:, -1], segment_ids.max(axis=1)], axis=1)
         ends = lax.bitcast_convert_type(ends, jnp.uint8).astype(summary.dtype)
         parcel = jnp.concatenate([lax.collapse(x, 1) for x in (ends, summary)], axis=1)
@@ -47,9 +51,10 @@ class Chain:
         return self._mine(lax.scan(cross, initial, (links, written))[1]), links
 
     def leaving_gradients(self, own: jax.Array, links: Transitions) -> tuple[jax.Array, jax.Array]:
-        """From what each piece alone asks of its entering state: what later ones ask of its last.
+        """The gradient that later pieces give to the last state of each of this rank's pieces.
 
-        Also gives the initial state's gradient, on the first rank and zero on the others.
+        `own` is the gradient that each piece alone gives to the state that enters it. This also
+        gives the initial state's gradient, on the first rank, and zero on the others.
         """
 
         def cross(
@@ -74,7 +79,10 @@ class Chain:
     def _gather(self, x: jax.Array) -> jax.Array:
         """[piece, B, ...], in the row's order."""
         held = lax.all_gather(x.reshape(-1, self.shards.pieces, *x.shape[1:]), self.shards.axis)
-        return jnp.concatenate([held[:, :, 0], held[::-1, :, -1]][: self.shards.pieces])
+        if self.shards.pieces == 1:
+            return held[:, :, 0]
+        # In the zigzag layout, the ranks' second pieces follow in the opposite order.
+        return jnp.concatenate([held[:, :, 0], held[::-1, :, -1]])
 
     def _mine(self, x: jax.Array) -> jax.Array:
         numbers = jnp.stack([self.shards.rank, len(x) - 1 - self.shards.rank])[: self.shards.pieces]

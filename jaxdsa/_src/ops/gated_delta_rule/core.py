@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -24,7 +25,7 @@ _XLA: GatedDeltaRuleBackend[Any] = xla
 
 
 def delta_backend(
-    dtype: Any, key_dim: int, value_dim: int, implementation: Implementation | None
+    dtype: DTypeLike, key_dim: int, value_dim: int, implementation: Implementation | None
 ) -> GatedDeltaRuleBackend[Any]:
     return choose(
         "gated_delta_rule",
@@ -69,8 +70,8 @@ def recur(
 def _with_a_finite_rate(a_log: Any, dt_bias: Any, options: DeltaOptions) -> tuple[Any, Any]:
     """The same gate, where `exp(a_log)` cannot overflow and meet a gradient of 0.
 
-    At such a rate, a state survives only where softplus is the exponential, so the excess can join
-    the bias. A bounded gate is a step there.
+    At such a rate, a state survives only where softplus equals the exponential, so the excess of
+    `a_log` can be added to the bias. A gate with a lower bound is already a step function there.
     """
     if a_log is None:
         return None, None
@@ -105,7 +106,8 @@ def _forward(
         out, final = single_step(backend, inputs, state, options)
     else:
         out, final = backend.forward(inputs, prepared, state, options=options)
-    # With a decay per channel, what was prepared is as large as the inputs.
+    # With a decay per channel, what was prepared is as large as the inputs, so the backward pass
+    # prepares it again.
     kept = None if inputs.per_channel else prepared
     return (checkpoint_name(out, remat.OUTPUT), final), (inputs, kept, state, links)
 
@@ -119,7 +121,7 @@ def _backward(
 ) -> tuple[DeltaInputs, jax.Array, None]:
     (inputs, prepared, state, links), (d_out, d_final) = residuals, cotangents
     if inputs.per_channel:
-        # Without the barrier XLA would reuse the forward pass's, and keep them after all.
+        # Without the barrier XLA would reuse the forward pass's arrays, and keep them after all.
         inputs, d_out = jax.lax.optimization_barrier((inputs, d_out))
         prepared = backend.prepare(inputs, options=options)
     if links is None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -44,8 +45,8 @@ class _Chunks(NamedTuple):
     decay: jax.Array  # [chunk, B, H, K or 1]
 
 
-def declines(dtype: Any, *, key_dim: int, value_dim: int) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, key_dim: int, value_dim: int) -> None:
+    """The XLA path takes every type and size."""
 
 
 def prepare(inputs: DeltaInputs, *, options: DeltaOptions) -> None:
@@ -181,7 +182,7 @@ def _between(outer: jax.Array, inner: jax.Array) -> jax.Array:
 def for_each_head(
     query: jax.Array, key: jax.Array, heads: int, options: DeltaOptions, *, axis: int
 ) -> list[jax.Array]:
-    """Normalised, scaled, and repeated for the value heads."""
+    """The queries and keys: normalised, scaled, and repeated for the value heads."""
     if options.normalize:
         query, key = (
             x * lax.rsqrt((x * x).sum(-1)[..., None] + NORM_EPSILON) for x in (query, key)
@@ -194,7 +195,8 @@ def log_decay_of(gate: jax.Array, block: DeltaInputs, lower_bound: float | None)
         return gate
     rate = jnp.exp(block.a_log)[:, :, None, None]
     z = gate + block.dt_bias.reshape(*block.a_log.shape, 1, -1)
-    z = z.clip(jnp.finfo(z.dtype).min, jnp.finfo(z.dtype).max)  # It multiplies a gradient of 0.
+    # The backward pass multiplies z by a gradient that may be 0, so z must be finite.
+    z = z.clip(jnp.finfo(z.dtype).min, jnp.finfo(z.dtype).max)
     if lower_bound is None:
         return -rate * jax.nn.softplus(z)
     return lower_bound * jax.nn.sigmoid(rate * z)

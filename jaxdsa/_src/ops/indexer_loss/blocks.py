@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.contracts.indexer_loss import IndexerLossBackend
 from jaxdsa._src.sequence import bits
@@ -23,7 +24,7 @@ class OverBlocks:
     rows: IndexerLossBackend
     size: int
 
-    def declines(self, dtype: Any, *, key_dim: int, index_dim: int) -> str | None:
+    def declines(self, dtype: DTypeLike, *, key_dim: int, index_dim: int) -> str | None:
         return self.rows.declines(dtype, key_dim=key_dim, index_dim=index_dim)
 
     def log_targets(

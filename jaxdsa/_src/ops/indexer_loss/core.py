@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -40,7 +41,7 @@ class LossOptions:
 
 
 def loss_options(
-    dtypes: tuple[Any, Any],
+    dtypes: tuple[DTypeLike, DTypeLike],
     dim: int,
     index_dim: int,
     scale: float,
@@ -59,7 +60,7 @@ def loss_options(
 
 
 class IndexVectors(NamedTuple):
-    """What learns."""
+    """What an indexer makes of its inputs. The loss gives gradients to these alone."""
 
     query: jax.Array
     key: jax.Array
@@ -70,12 +71,12 @@ class Teacher(NamedTuple):
     """The main attention, which gets no gradient."""
 
     query: jax.Array
-    kv: jax.Array  # What travels.
+    kv: jax.Array  # The rows that travel between ranks, from which `expand` makes the keys.
     lse: jax.Array
-    expand: Any = None  # As in `attend_densely`.
+    expand: jax.tree_util.Partial | None = None  # As in `attend_densely`.
     # Both [B, T, K], if the attention and the selection have found them on their way.
-    log_targets: Any = None
-    scores: Any = None
+    log_targets: jax.Array | None = None
+    scores: jax.Array | None = None
 
     def keys_of(self, rows: jax.Array) -> jax.Array:
         """[B, S, Hk, D], from some rows of `kv`."""
@@ -91,19 +92,23 @@ def divergence(
     selection: Selection,
     options: LossOptions,
 ) -> jax.Array:
-    """Sparse over a list, or dense over one range."""
+    """Each token's KL divergence: the sparse loss over a list, or the dense one over a range."""
     query, teacher = teacher.query, lax.stop_gradient(teacher)
     teacher = teacher._replace(lse=_from_lowest(shards, teacher.lse.astype(wide_type(query.dtype))))
     # The teacher alone differs along the head axis; what the indexer sees of it is summed there.
     indexer, selection = varying_like((indexer, selection), shards.rank)
     if selection.indices is None:
-        # It gives the query no gradient either, and would keep a stopped one as a second array.
+        # `_dense` gives the attention's query no gradient anyway, and JAX would keep a stopped
+        # query as a second array.
         return _dense(options, shards, indexer, teacher._replace(query=query), selection)
     return _sparse(options, shards, indexer, teacher, selection)
 
 
 def _from_lowest(shards: Shards, lse: jax.Array) -> jax.Array:
-    """Only the heads' differences count, and a dominant sink would round the logits away."""
+    """Shifts the LSEs so that each token's lowest is 0.
+
+    Only their differences matter, and a dominant sink's LSE would round the logits away.
+    """
     lowest = lse.min(axis=-1, keepdims=True)
     lowest = lax.pmin(lowest, shards.head_axes) if shards.head_axes else lowest
     return lse - jnp.where(jnp.isfinite(lowest), lowest, 0)
@@ -130,7 +135,8 @@ def _sparse_forward(
         (unknown, unknown),
     )
     totals = Totals.of(target, guess)
-    # As large as the indices, and it spares the backward pass the main attention's products.
+    # The slopes are only as large as the indices. Keeping them spares the backward pass the main
+    # attention's products.
     slopes = checkpoint_name(totals.slopes(target, guess), remat.LOSS_RESIDUAL)
     return totals.divergence, (shards, indexer, selection, slopes)
 
@@ -262,7 +268,7 @@ def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
 def _masked_terms(
     shards: Shards, target: jax.Array, scores: jax.Array, valid: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """With the target summed over the heads of all devices."""
+    """Both logs, with -inf where not `valid`. The target sums over the heads of all devices."""
     target = jnp.where(valid, target, -jnp.inf)
     if shards.head_axes:
         top = lax.pmax(target, shards.head_axes)

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxdsa._src.ops.sparse_mla.merge import share
 
 
 class Totals(NamedTuple):
-    """For some of a token's keys. Nothing is averaged before it is normalised, so that a shift
-    common to all logs costs no precision.
+    """The loss over some of a token's keys, in a form that merges with that over others.
+
+    Logs are normalised before they are averaged, so a shift common to all costs no precision.
     """
 
     log_target: jax.Array
@@ -18,7 +20,7 @@ class Totals(NamedTuple):
     divergence: jax.Array  # With both normalised over these keys.
 
     @classmethod
-    def empty(cls, like: jax.Array, dtype: Any) -> "Totals":
+    def empty(cls, like: jax.Array, dtype: DTypeLike) -> "Totals":
         nothing = jnp.full_like(like, -jnp.inf, dtype)
         return cls(nothing, nothing, jnp.zeros_like(nothing))
 
@@ -40,7 +42,7 @@ class Totals(NamedTuple):
 
 
 def _log_softmax(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """And the log of the sum. Both are -inf where there is no key."""
+    """The log-softmax, and the log of the sum. Both are -inf where there is no key."""
     top = logs.max(axis=-1, keepdims=True)
     centred = logs - jnp.where(top == -jnp.inf, 0, top)
     log_sum = jnp.log(jnp.maximum(jnp.exp(centred).sum(axis=-1, keepdims=True), 1))

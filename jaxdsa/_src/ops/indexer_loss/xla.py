@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -14,8 +15,8 @@ from jaxdsa._src.ops.sparse_mla.xla import query_bytes
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
 
-def declines(dtype: Any, *, key_dim: int, index_dim: int) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, key_dim: int, index_dim: int) -> None:
+    """The XLA path takes every type and size."""
 
 
 def log_targets(

@@ -101,7 +101,7 @@ def indexer_topk(
 
 
 def _select(
-    shards: Shards[Any],
+    shards: Shards,
     query: jax.Array,
     key: jax.Array,
     weights: jax.Array,

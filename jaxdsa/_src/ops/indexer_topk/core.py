@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.checks import check_integer
 from jaxdsa._src.base.varying import varying_like
@@ -31,7 +32,7 @@ class TopkOptions:
 
 
 def topk_options(
-    dtype: Any, dim: int, topk: int, fp8: bool, implementation: Implementation | None
+    dtype: DTypeLike, dim: int, topk: int, fp8: bool, implementation: Implementation | None
 ) -> TopkOptions:
     if (topk := check_integer("topk", topk)) > LARGEST_TOPK:
         raise ValueError(f"topk must be at most {LARGEST_TOPK}, got {topk}.")
@@ -49,7 +50,7 @@ def topk_options(
 def select_rows(
     shards: Shards,
     query: jax.Array,
-    key: Any,
+    key: jax.Array | Quantized,
     weights: jax.Array,
     visible: tuple[jax.Array, jax.Array],
     *,
@@ -58,7 +59,8 @@ def select_rows(
 ) -> tuple[jax.Array, jax.Array | None]:
     """Each query's best keys among its `visible` range of rows: ascending, -1 at the end.
 
-    `with_scores` asks for their scores too. It gets them where they are exact, and cost no sort.
+    `with_scores` asks for their scores too. Those are None with FP8, where they are not exact,
+    and with streamed keys, where they would need a sort.
     With FP8, `key` may be `Quantized` already.
     """
     backend, topk = options.backend, options.topk

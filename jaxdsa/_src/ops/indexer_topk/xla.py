@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -17,8 +18,8 @@ _KEY_BLOCK = 2048
 Best = tuple[jax.Array, jax.Array]  # Scores and rows [B, T, topk], best first; row -1 is none.
 
 
-def declines(dtype: Any, *, index_dim: int) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, index_dim: int) -> None:
+    """The XLA path takes every type and size."""
 
 
 def nothing_selected(query: jax.Array, topk: int) -> Best:
@@ -39,7 +40,7 @@ def select(
     topk: int,
     keeps_scores: bool = False,
 ) -> Best:
-    if query.dtype.itemsize == 1:  # Exact, and not every device multiplies in FP8.
+    if query.dtype.itemsize == 1:  # Not every device multiplies in FP8, and widening is exact.
         query = query.astype(jnp.bfloat16)
     keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(query.dtype)
     size = math.prod(key.shape[2:-1])

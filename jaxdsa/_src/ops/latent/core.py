@@ -35,11 +35,12 @@ class _Inputs(NamedTuple):
 
 @jax.named_scope("sparse_mla")
 def attend_to_selection(
-    shards: Shards[Any], query: jax.Array, keys: Keys, maps: HeadMaps, options: LatentOptions
-) -> tuple[jax.Array, jax.Array, Any]:
+    shards: Shards, query: jax.Array, keys: Keys, maps: HeadMaps, options: LatentOptions
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The heads' values, the LSE, and with no gradient any targets for the indexer.
 
-    Its selection is a list, and the one range that each query sees. The exchange does not stream.
+    The selection of `keys` holds a list, and the one range that each query sees. The exchange
+    must bring all rows at once.
     """
     values, lse, targets = _attend(
         options, shards, varying_like(_Inputs(query, keys, maps), shards.rank)
@@ -47,8 +48,8 @@ def attend_to_selection(
     return values, lse, lax.stop_gradient(targets)
 
 
-def _in_pieces(shards: Shards[Any], arrays: Any) -> list[Any]:
-    """Of token arrays, with the batch folded in."""
+def _in_pieces(shards: Shards, arrays: Any) -> list[Any]:
+    """Cuts token arrays [B * T, ...] into pieces [1, P, ...]."""
     count = len(jax.tree.leaves(arrays)[0])
     most = min(_MOST_PIECES, max(_MOST_SHARDS_SUMMED // shards.count, 1))
     size = max(-(-count // most), _SHORTEST_PIECE)
@@ -58,9 +59,14 @@ def _in_pieces(shards: Shards[Any], arrays: Any) -> list[Any]:
     ]
 
 
-# Pieces are not a scan, which would copy what each keeps. With `jit` they share one trace.
+# The pieces are unrolled, because a scan would copy what each keeps for the backward pass. With
+# `jit` they still share one trace.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _in_form(name: str, static: tuple[Any, ...], is_expanded: Any, *arrays: Any) -> Any:
+def _in_form(
+    name: str, static: tuple[Any, ...], is_expanded: jax.Array | None, *arrays: Any
+) -> Any:
+    """Calls the method `name` of the cheaper form. If `is_expanded` is None, that is `Absorbed`."""
+
     def run(form: type) -> Callable[..., Any]:
         return lambda *x: varying_like(getattr(form, name)(*static, *x), x)
 
@@ -78,23 +84,23 @@ def _attend(options: LatentOptions, *arguments: Any) -> Any:
     return _forward(options, *arguments)[0]
 
 
-def _forward(options: LatentOptions, shards: Shards[Any], inputs: _Inputs) -> Any:
+def _forward(options: LatentOptions, shards: Shards, inputs: _Inputs) -> Any:
     (query, keys, maps), targets, saved = inputs, [], []
     whole = Exchange(shards, keys).whole()
     selection, rows = whole.selection.folded(whole.length), fold_batch(whole.rows)[None]
     for own in _in_pieces(shards, (fold_batch(query), selection.indices, *selection.ranges)):
         piece = Piece._make((*own, rows, maps))
-        is_expanded = options.dense and piece.is_cheaper_expanded()
+        is_expanded = None if options.dense is None else piece.is_cheaper_expanded()
         kept, lse, own_targets = _in_form("forward", (options,), is_expanded, piece)
         found = Attended(checkpoint_name(kept, remat.OUTPUT), checkpoint_name(lse, remat.LSE), None)
         saved.append((own, is_expanded, found))
         targets.append(own_targets)
     # The values wait for the last piece, whose stored weights are the layer's peak of memory.
     attended = lax.optimization_barrier([found for *_, found in saved])
-    results = [
-        (_in_form("values", (), is_expanded, maps, found.kept), found.lse, own_targets)
-        for (_, is_expanded, _), found, own_targets in zip(saved, attended, targets, strict=True)
-    ]
+    results = []
+    for (_, is_expanded, _), found, own_targets in zip(saved, attended, targets, strict=True):
+        values = _in_form("values", (), is_expanded, maps, found.kept)
+        results.append((values, found.lse, own_targets))
     residuals = shards, keys._replace(selection=Selection()), maps, saved
     return jax.tree.map(functools.partial(_joined, query), *results), residuals
 

@@ -24,8 +24,10 @@ from jaxdsa._src.sequence.selection import Ranges, Selection
 # Fitted to V3.2's and GLM-5's layers. Gathering a listed row and adding its gradient cost as much
 # as so many more heads, and a masked head's channel costs as much as so many absorbed ones.
 _ROW_COST, _MASKED_COST = 64, 2
-_MOST_PAIRS = 2**29  # Of a mask. It grows with a piece's square, and has its room even if unused.
-_MOST_WEIGHTS = 2**31  # That the attention may store, on its way to the targets.
+# The most pairs in a mask. A mask grows with the square of a piece's length, and XLA reserves its
+# memory even where the piece is absorbed.
+_MOST_PAIRS = 2**29
+_MOST_WEIGHTS = 2**31  # The most softmax weights that the attention may store for the targets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +48,14 @@ class Piece(NamedTuple):
 
     @property
     def window(self) -> int:
+        """How many consecutive rows the expanded form attends to."""
         return min(sum(self.indices.shape[1:]), self.kv.shape[1])
 
     def is_cheaper_expanded(self) -> jax.Array | None:
-        """Only if its lists ascend: a mask could not count a row twice. None if it never is."""
+        """Whether to expand this piece, or None if its sizes rule that out.
+
+        Its lists must ascend, because a list may name a row twice and a mask cannot.
+        """
         if self.indices.shape[1] * self.window > _MOST_PAIRS:
             return None
         (start, stop), rows = self.visible, self.indices.astype(jnp.uint32)
@@ -66,7 +72,7 @@ class Piece(NamedTuple):
         return (heads + _ROW_COST) * (row + latent) / (_MASKED_COST * heads * (key + value))
 
     def first_row(self) -> jax.Array:
-        """Of the window."""
+        """The window's first row."""
         start, stop = self.visible
         return start.min(where=start < stop, initial=self.kv.shape[1] - self.window)
 
@@ -78,17 +84,17 @@ class Piece(NamedTuple):
 class Attended(NamedTuple):
     kept: jax.Array  # [1, P, H, latent]: a form's own output, from which it makes the values.
     lse: jax.Array
-    log_targets: Any  # [1, P, K]
+    log_targets: jax.Array | None  # [1, P, K]
 
 
 class Gradients(NamedTuple):
     query: jax.Array
     kv: jax.Array  # The sums so far, in float32.
-    maps: HeadMaps  # The same.
+    maps: HeadMaps  # Sums in float32 too.
 
 
 def _plus(sums: Any, terms: Any) -> Any:
-    """The first piece has no sums yet. Zeros would be one more array of all rows."""
+    """Adds a piece's terms. The first piece has no sums, since zeros would be one more array."""
     if not jax.tree.leaves(sums):
         return jax.tree.map(lambda x: x.astype(wide_type(x.dtype)), terms)
     return jax.tree.map(jnp.add, sums, terms)
@@ -162,7 +168,8 @@ class Expanded:
             given = query, key, window.ranges, lse, window.mask
             of_pairs = options.loss.patch_log_targets(*given, scale=scale)
             targets = jnp.take_along_axis(of_pairs, window.slots, axis=2, mode="clip")
-        # It must have the other form's shape, most of which stays unwritten.
+        # Both branches of a `cond` must give one shape, so the output is put at the start of an
+        # array of the absorbed form's size.
         shape = *out.shape[:3], len(piece.maps.value)
         room = varying_like(lax.empty((math.prod(shape),), query.dtype), out)
         kept = lax.dynamic_update_slice(room, out.astype(query.dtype).ravel(), (0,))

@@ -1,9 +1,9 @@
 """One rank's attention of grouped heads to selected rows. Its gradient rule is the dense one."""
 
 import dataclasses
-from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.contracts.sparse_attention import SparseAttentionBackend
 from jaxdsa._src.ops.causal_attention.core import attend_to_keys
@@ -23,7 +23,7 @@ class SparseAttentionOptions:
     backend: SparseAttentionBackend
     repeatable: bool
 
-    def exchange(self, shards: Shards[Any], keys: Keys) -> Exchange:
+    def exchange(self, shards: Shards, keys: Keys) -> Exchange:
         return Exchange(shards, keys)
 
     def for_backend(self, selection: Selection) -> Selection:
@@ -31,7 +31,7 @@ class SparseAttentionOptions:
 
 
 def sparse_attention_options(
-    dtype: Any,
+    dtype: DTypeLike,
     dim: int,
     value_dim: int,
     group: int,

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import fold_batch, wide_type
 from jaxdsa._src.ops.blocks import Window, product, scan_queries
@@ -14,8 +15,8 @@ from jaxdsa._src.sequence.blocks import HeadLists
 from jaxdsa._src.sequence.selection import Selection
 
 
-def declines(dtype: Any, *, key_dim: int, value_dim: int, group: int) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, key_dim: int, value_dim: int, group: int) -> None:
+    """The XLA path takes every type and size."""
 
 
 def forward(

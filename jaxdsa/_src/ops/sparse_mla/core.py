@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import d_out_dot_out, wide_type
 from jaxdsa._src.base.varying import varying_like
@@ -19,7 +20,8 @@ from jaxdsa._src.parallel.exchange import Exchange, Keys
 from jaxdsa._src.parallel.shards import Shards
 from jaxdsa._src.sequence.selection import Selection
 
-_HOPS_PER_PASS = 2  # Streaming's float32 sums are as large as the queries.
+# Streaming adds to float32 sums that are as large as the queries. Two hops share a pass over them.
+_HOPS_PER_PASS = 2
 _NO_GRADIENT: Any = None
 _XLA: SparseMlaBackend = xla
 
@@ -33,7 +35,7 @@ class SparseMlaOptions:
 
 
 def sparse_mla_options(
-    dtype: Any,
+    dtype: DTypeLike,
     dim: int,
     value_dim: int,
     scale: float,
@@ -61,7 +63,7 @@ class _Inputs(NamedTuple):
 
 
 def attend(
-    shards: Shards[Any],
+    shards: Shards,
     query: jax.Array,
     kv: jax.Array,
     selection: Selection,
@@ -89,7 +91,7 @@ def _attend(options: SparseMlaOptions, *arguments: Any) -> tuple[jax.Array, jax.
 
 
 def _forward(
-    options: SparseMlaOptions, shards: Shards[Any], inputs: _Inputs
+    options: SparseMlaOptions, shards: Shards, inputs: _Inputs
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     query, shared, local, sinks, angles = inputs
 
@@ -114,7 +116,7 @@ def _backward(options: SparseMlaOptions, residuals: Any, cotangents: Any) -> tup
     shards, (query, shared, local, sinks, angles), out, lse_of_keys = residuals
     (d_out, d_lse), lse = cotangents, jnp.logaddexp(lse_of_keys, sinks[:, None])
     exchange, delta = Exchange(shards, shared, local, unroll=_HOPS_PER_PASS), -d_lse
-    if exchange.in_parts:  # Once, so that no hop reads the output.
+    if exchange.in_parts:  # The product is taken once here, so that no hop reads the output.
         delta, out = delta + d_out_dot_out(d_out, out), None
 
     def visit(keys: Keys) -> tuple[Any, jax.Array]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxdsa._src.base.arrays import d_out_dot_out, fold_batch, wide_type
 from jaxdsa._src.ops.blocks import Window, fold_windows, product, scan_queries, window_width
@@ -12,8 +13,8 @@ from jaxdsa._src.sequence.rope import rotate_last
 from jaxdsa._src.sequence.selection import Selection
 
 
-def declines(dtype: Any, *, key_dim: int, value_dim: int, rotates: bool) -> None:
-    """It takes every type and size."""
+def declines(dtype: DTypeLike, *, key_dim: int, value_dim: int, rotates: bool) -> None:
+    """The XLA path takes every type and size."""
 
 
 def forward(
