@@ -40,7 +40,8 @@ def test_outside_values(precise_path, case):
         want = {}
         family, _ = family_and_fields(json.loads((DATA / case / "config.json").read_text()))
         for stored in family.attention_tensors(layer.config, gradients):
-            want |= stored.split(data[f"{kind}grad.{stored.names[0]}"], gradients)
+            tensor = data[f"{kind}grad.{stored.names[0]}"]
+            want |= {name: stored.part(name, tensor, gradients) for name in stored.parameters}
         assert_close(
             (y, d_x, gradients), (data[kind + "y"], data[kind + "dx"], want), path.tolerance
         )

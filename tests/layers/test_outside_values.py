@@ -31,7 +31,8 @@ def stored_gradients(data, kind, ours):
     )
     for stored in family.attention_tensors(None, ours):
         key = f"{kind}/model.layers.0.self_attn.{stored.names[0]}"
-        gradients |= stored.split(data.get(key, np.zeros(stored.shape(ours))), ours)
+        tensor = data.get(key, np.zeros(stored.shape(ours)))
+        gradients |= {name: stored.part(name, tensor, ours) for name in stored.parameters}
     return gradients
 
 
