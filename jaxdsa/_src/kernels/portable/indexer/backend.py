@@ -21,7 +21,7 @@ TOPK = TopkOnKernels(
     score_patches,
     score_blocks,
     score_splits,
-    barrier=lambda: ptx.sync_warpgroup(),
+    barrier=lambda: ptx.sync_warpgroup(),  # Looked up late, so that a twin can stand in.
     multiplies_fp8=False,
 )
 LOSS = LossOnKernels(
