@@ -121,6 +121,13 @@ def test_a_quoted_token_of_a_turn_stays_text(plain):
     assert plain.prompt(quoted).tokens.count(end) == 1
 
 
+def test_an_answer_ends_as_the_last_turn_of_a_chat_does(tmp_path):
+    last = "{{ '<|tool|>' if loop.last and m.role == 'assistant' else '<|end|>' }}"
+    tokenizer = tokenizer_for(tmp_path, TEMPLATE.replace("<|end|>", last), eos_token="<|begin|>")
+    answers = re.findall("«(.*?)»", short(marked(tokenizer, Chat(turns(*"abcd")))))
+    assert answers == ["b<|tool|>", "d<|tool|>"]
+
+
 def test_a_greeting_has_no_prompt_and_is_only_read(plain):
     chat = Chat([assistant("hi"), *turns("a", "b")])
     assert short(marked(plain, chat)) == "SassistantNhiENSuserNaENSassistantN«bE»"

@@ -13,6 +13,7 @@ import re
 import numpy as np
 import pytest
 
+from jaxdsa._src.data.chats.template import ChatTemplate
 from jaxdsa._src.data.checkpoint_tokenizer import load_tokenizer
 from jaxdsa._src.data.examples import Chat
 from tests.data_pipeline.tiny_tokenizers import (
@@ -265,6 +266,34 @@ def test_long_random_chats(judge_of, name):
     """These take the shortcut past the first 16 answers, where the template allows it."""
     for seed in range(3):
         judge_of(name).check(*random_chat(seed, rounds=24))
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "glm5", "glm5_training"])
+def test_glm_with_its_published_stop_tokens(tmp_path, judge_of, name):
+    stops = judge_of(name).theirs.convert_tokens_to_ids(["<|endoftext|>", *end_tokens(name)])
+    folder = write_tokenizer_for(tmp_path, name)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    judge = Judge(folder, name)
+    for seed in range(6):
+        judge.check(*random_chat(seed, rounds=3))
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3_2", "qwen2_5", "qwen3", "qwen3_5_think", "deepseekv3_v4", "glm5"]
+)
+def test_an_agents_long_episode_is_one_document_for_linear_work(judge_of, monkeypatch, name):
+    keeps_reasoning = "reasoning_content" in judge_of(name).jinja
+    fields = {"reasoning_content": "Hm."} if keeps_reasoning else {}
+    messages = [user("Rain?"), *[assistant(tool_calls=[OSLO], **fields), result("No.")] * 200]
+    counts, render = [], ChatTemplate.render
+
+    def counting(self, messages, *arguments, **options):
+        counts.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    ((document,),) = judge_of(name).ours.encode([Chat(messages, TOOLS)])
+    assert len(_prompts_and_answers(document)) == 200 and sum(counts) < 15 * len(messages)
 
 
 def test_smollm2s_own_tokenizer():

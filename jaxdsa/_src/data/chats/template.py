@@ -80,7 +80,8 @@ class ChatTemplate:
         found = re.search(f"{_ASKED}.*?{_ANSWERED}(.*?){_ASKED}.*{_ANSWERED}(.*)", text, re.S)
         if not found:
             raise ValueError("the chat template leaves out some of what is said.")
-        for after in found.groups():
+        # A template may end the last turn otherwise than the others, or leave it open.
+        for after in found[2], found[1]:
             if tokens := self.added_tokens_in(after):
                 return _up_to(after, tokens[0])
         raise ValueError(
