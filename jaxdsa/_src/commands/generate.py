@@ -132,8 +132,14 @@ def _model(
     if not is_run(path):
         if moved_source is not None:
             raise ValueError(f"--from is for a run whose source has moved, and {name} is no run.")
-        placed = {"cp": options.cp, "fsdp_axis": options.fsdp_axes}
-        return load_model(name, dtype=dtype, param_dtype=dtype, revision=revision, **placed)
+        return load_model(
+            name,
+            dtype=dtype,
+            param_dtype=dtype,
+            revision=revision,
+            cp=options.cp,
+            fsdp_axis=options.fsdp_axes,
+        )
     if revision is not None:
         raise ValueError(f"--revision is for a model on the hub, and {name} is a run.")
     with storage_errors_reported_once():
