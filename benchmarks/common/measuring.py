@@ -43,7 +43,7 @@ def random_indices(visible, topk, ascending=False):
 
 
 @jax.jit
-def _relative_error(ours, theirs):
+def relative_error(ours, theirs):
     ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
     return jnp.sqrt(jnp.square(ours - theirs).sum() / jnp.square(theirs).sum())
 
@@ -52,7 +52,7 @@ def check(got, want, tolerance=BF16_TOLERANCE):
     """Stops the benchmark unless each array is right to bfloat16's rounding. Gives the errors."""
     errors = []
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        errors.append(float(_relative_error(ours, theirs)))
+        errors.append(float(relative_error(ours, theirs)))
         if not errors[-1] < tolerance:
             raise SystemExit(f"Wrong result: a relative error of {errors[-1]} in {ours.shape}.")
     return errors

@@ -1,8 +1,11 @@
+import jax
 import pytest
 
+import jaxdsa
 from jaxdsa._src.commands import doctor
 from jaxdsa._src.commands.cli import main
 from jaxdsa._src.ops.implementation import kernels_run_here
+from jaxdsa._src.ops.probes import cases
 
 
 @pytest.mark.parametrize(
@@ -17,15 +20,19 @@ def test_a_sound_installation(capsys, implementation):
         pytest.skip("the kernels run here")
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["doctor"])
-    assert capsys.readouterr().out.count(f" {implementation}  ") == 7
+    report = capsys.readouterr().out
+    assert report.count(f" {implementation}  ") == 13
+    assert report.count("on the XLA path") == (0 if implementation == "xla" else 13)
 
 
 def test_a_wrong_gradient_fails_the_check(capsys, monkeypatch):
-    def wrong(query, **arguments):
-        return doctor.sparse_mla(2 * query - doctor.jax.lax.stop_gradient(query), **arguments)
+    probe = cases.latent(cases.Sample("bfloat16", 70), 2, 24, 16)
 
-    checks = {"sparse_mla": doctor._checks()["sparse_mla"]._replace(ours=wrong)}
-    monkeypatch.setattr(doctor, "_checks", lambda: checks)
+    def wrong(query, **arguments):
+        return probe.function(2 * query - jax.lax.stop_gradient(query), **arguments)
+
+    assert probe.function.func is jaxdsa.sparse_mla
+    monkeypatch.setattr(doctor, "_probes", lambda _: [probe._replace(function=wrong)])
     with pytest.raises(SystemExit, match=r"^1$"):
         main(["doctor"])
     assert "FAILED: ArithmeticError" in capsys.readouterr().out

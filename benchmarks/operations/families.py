@@ -1,0 +1,260 @@
+"""The portable kernels beside Hopper's and the XLA path. Whichever comes last checks the others.
+
+python -m benchmarks.operations.families [--xla] [--compile-only] [ROW...]
+
+Without `--xla`, only the grouped and decoding rows run the XLA path, unless there is no Hopper.
+Each row compiles in a process of its own. Once all have, they take the GPU in turns.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxdsa
+from benchmarks.common import published_models
+from benchmarks.common.measuring import milliseconds, normal, relative_error, report
+from benchmarks.common.published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
+from benchmarks.models.whole_model import expert_passes
+from benchmarks.operations import causal_attention, indexer, sparse_attention, sparse_mla, xla_path
+from jaxdsa._src.ops.causal_attention.core import dense_options
+from jaxdsa._src.ops.implementation import families_here
+
+TOKENS, STEPS = 32_768, 32
+
+
+class Row(NamedTuple):
+    function: Callable  # Of the inputs, and `implementation=`.
+    inputs: Callable
+    with_xla: bool = False
+    steps: int = 1
+    updates_first_input: bool = False  # It then gives that input anew, before its results.
+
+
+def sparse_mla_inputs():
+    """Each query's keys are distinct and shuffled."""
+    query, kv, d_out = sparse_mla.inputs_of(sparse_mla.HEADLINE)
+    order = jnp.argsort(normal(3, (1, query.shape[1], kv.shape[1]), jnp.float32))
+    return query, kv, order[..., : indexer.TOPK], d_out
+
+
+def sparse_loss_inputs():
+    lists = sparse_attention.uniform_lists(sparse_attention.Shape(1, 1, 0, 1), TOKENS)[:, :, 0]
+    teacher = normal(3, (1, TOKENS, 128, 576)), normal(4, (1, TOKENS, 576))
+    per_token = jnp.zeros((1, TOKENS, 128)), jnp.ones((1, TOKENS))
+    return indexer.index_inputs(TOKENS), *teacher, lists, *per_token
+
+
+def grouped(shape):
+    def both_passes(inputs, indices, d_out, **options):
+        options |= {"indices": indices, "block_size": shape.block}
+        out, pull_back = jax.vjp(functools.partial(jaxdsa.sparse_attention, **options), *inputs)
+        return out, *pull_back(d_out)
+
+    def inputs():
+        arrays, _, d_out = causal_attention.inputs_of(sparse_attention.dense_case(shape, TOKENS))
+        return arrays, sparse_attention.uniform_lists(shape, TOKENS), d_out
+
+    return Row(both_passes, inputs, with_xla=True)
+
+
+def new_model(name, changes=None, implementation=None):
+    model = published_models.fresh_model(name, changes, implementation=implementation)
+    model.source = None
+    return model
+
+
+def with_weights(new, weights, implementation):
+    """The implementation is part of a module's structure, so modules are passed as their leaves."""
+    return jax.tree.structure(jax.eval_shape(lambda: new(implementation))).unflatten(weights)
+
+
+def experts():
+    def new(implementation=None):
+        model = new_model("qwen3.5-35b", {"num_hidden_layers": 1, "vocab_size": 8}, implementation)
+        return model.stacks[0].blocks[0].mlp
+
+    def both_passes(weights, x, d_y, implementation):
+        return jax.tree.leaves(expert_passes(with_weights(new, weights, implementation), x, d_y))
+
+    def inputs():
+        return jax.tree.leaves(new()), normal(0, (1, TOKENS, 2048)), normal(1, (1, TOKENS, 2048))
+
+    return Row(both_passes, inputs)
+
+
+def training_step():
+    """`qwen3-1.7b` on 8 rows of 2,048, with every block recomputed."""
+
+    def new(implementation=None):
+        model = new_model("qwen3-1.7b", None, implementation)
+        model.remat = True
+        return model
+
+    def step(held, tokens, implementation):
+        (weights, state), optimizer = held, published_models.OPTIMIZER
+        model = with_weights(new, weights, implementation)
+        loss, gradients = published_models.loss_and_gradients(model, tokens)
+        updates, state = optimizer.update(jax.tree.leaves(gradients), state, weights)
+        return (jax.tree.map(jnp.add, weights, updates), state), (loss, optax.tree.norm(gradients))
+
+    def inputs():
+        weights = jax.tree.leaves(new())
+        tokens = jax.random.randint(jax.random.key(0), (8, 2048), 0, 100_000)
+        return (weights, published_models.OPTIMIZER.init(weights)), tokens
+
+    return Row(step, inputs, updates_first_input=True)
+
+
+def decoding(step, query_shape, held):
+    """`step(query, held, implementation)` gives what is held next, and its result."""
+
+    def steps(queries, held, implementation):
+        return jax.lax.scan(lambda held, x: step(x, held, implementation), held, queries)[1]
+
+    return Row(steps, lambda: (normal(0, (STEPS, *query_shape)), held()), True, STEPS)
+
+
+def dense_step(query, held, implementation):
+    backend = dense_options(query.dtype, 128, 128, 0.1, implementation, False).backend
+    stop, sinks = jnp.full((len(query), 1), 4096), jnp.full(query.shape[::2], -jnp.inf)
+    return held, backend.forward(query, *held, (0 * stop, stop), sinks, scale=0.1)[0]
+
+
+def sparse_step(query, held, implementation):
+    options = {"scale": 0.04, "value_dim": 512, "implementation": implementation}
+    return held, jaxdsa.sparse_mla(query, *held, **options)
+
+
+def sparse_cache():
+    indices = jax.random.randint(jax.random.key(0), (8, 1, indexer.TOPK), 0, 131_072)
+    return normal(1, (8, 131_072, 576)), indices
+
+
+def selection_step(query, held, implementation):
+    last, weights = jnp.full(len(query), 131_071), query[..., 0].astype(jnp.float32)
+    options = {"topk": indexer.TOPK, "first_query": last, "implementation": implementation}
+    return held, jaxdsa.indexer_topk(query, held, weights, **options).mean(axis=-1)
+
+
+def delta_step(x, state, implementation):
+    gate = jax.nn.sigmoid(x[..., 0].astype(jnp.float32))
+    options = {"normalize_qk": True, "return_final_state": True, "implementation": implementation}
+    out, state = jaxdsa.gated_delta_rule(
+        x, x, x, log_decay=-gate / 16, beta=gate, initial_state=state, **options
+    )
+    return state, out
+
+
+ROWS = {
+    "dense": Row(*xla_path.CASES["causal_attention, both passes"]),
+    "gdn": Row(*xla_path.CASES["GDN, both passes"]),
+    "kda": Row(*xla_path.CASES["KDA, both passes"]),
+    "sparse_mla": Row(sparse_mla.both_passes, sparse_mla_inputs),
+    "topk": Row(*xla_path.CASES["indexer_topk"]),
+    "sparse_loss": Row(functools.partial(indexer.both_passes, jaxdsa), sparse_loss_inputs),
+    "experts": experts(),
+    **{f"grouped_{name}": grouped(shape) for name, shape in sparse_attention.SHAPES.items()},
+    "dense_step": decoding(
+        dense_step, (32, 1, 16, 128), lambda: [normal(n, (32, 4096, 8, 128)) for n in (1, 2)]
+    ),
+    "sparse_step": decoding(sparse_step, (8, 1, 128, 576), sparse_cache),
+    "topk_step": decoding(selection_step, (8, 1, 64, 128), lambda: normal(1, (8, 131_072, 128))),
+    "delta_step": decoding(
+        delta_step, (128, 1, 32, 128), lambda: normal(1, (128, 32, 128, 128), jnp.float32)
+    ),
+    "training_step": training_step(),
+}
+
+
+def lowered(row, with_xla):
+    """The program that makes the inputs, and one for each implementation."""
+    names = {"portable": "portable"}
+    if (best := families_here()[0].name) != "portable":
+        names[best] = "mosaic_gpu"
+    if with_xla or row.with_xla or len(names) == 1:
+        names["xla"] = "xla"
+    make, donated = jax.jit(row.inputs).trace(), (0,) if row.updates_first_input else ()
+    programs = {}
+    for name, implementation in names.items():
+        function = functools.partial(row.function, implementation=implementation)
+        traced = jax.jit(function, donate_argnums=donated).trace(*make.out_info)
+        programs[name] = traced.lower(lowering_platforms=("cuda",))
+    return make.lower(lowering_platforms=("cuda",)), programs
+
+
+def compiled(row, with_xla):
+    make, programs = lowered(row, with_xla)
+    results = programs["portable"].out_info
+    results = results[1] if row.updates_first_input else results
+    compare = jax.jit(functools.partial(jax.tree.map, relative_error))
+    make, programs = jax.tree.map(lambda x: x.compile(COMPILER_OPTIONS), (make, programs))
+    return make, programs, compare.lower(results, results).compile()
+
+
+def results_and_time(row, program, inputs):
+    def run():
+        nonlocal inputs
+        if not row.updates_first_input:
+            return program(*inputs)
+        updated, results = program(*inputs)
+        inputs = updated, *inputs[1:]
+        return results
+
+    return jax.block_until_ready(run()), milliseconds(run) / row.steps
+
+
+def measure(name, make, programs, compare):
+    order = [x for x in ("portable", "hopper", "xla") if x in programs]
+    found = {x: results_and_time(ROWS[name], programs[x], make()) for x in order}
+    errors = [compare(results, found[order[-1]][0]) for results, _ in found.values()]
+    error = np.max(jax.device_get(jax.tree.leaves(errors)))
+    times = "".join(f"{x} {time:8.3f} ms   " for x, (_, time) in found.items())
+    report(name, f"{times}error {error:.1e}")
+    if not error < TWO_RUNS_TOLERANCE:
+        raise SystemExit(f"{name} is wrong.")
+
+
+def run_row(name, with_xla, has_compiled, has_turn):
+    try:
+        programs = compiled(ROWS[name], with_xla)
+    finally:
+        has_compiled.set()
+    if has_turn is not None:
+        has_turn.wait()
+        measure(name, *programs)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--xla", action="store_true", help="run the XLA path in every row")
+    parser.add_argument("--compile-only", action="store_true", help="fill JAX's compilation cache")
+    options, context, started = parser.parse_args(), multiprocessing.get_context("spawn"), []
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", ".85")
+    os.environ.setdefault("JAXDSA_SHARED_MEMORY_KB", "99")
+    for name in options.rows or ROWS:
+        has_compiled, has_turn = context.Event(), context.Event()
+        arguments = name, options.xla, has_compiled, None if options.compile_only else has_turn
+        started.append((context.Process(target=run_row, args=arguments), has_compiled, has_turn))
+        started[-1][0].start()
+    for process, has_compiled, _ in started:
+        while process.is_alive() and not has_compiled.wait(1):
+            pass
+    for process, _, has_turn in started:
+        has_turn.set()
+        process.join()
+    if any(process.exitcode for process, _, _ in started):
+        raise SystemExit("A row failed.")
+
+
+if __name__ == "__main__":
+    main()
