@@ -1,6 +1,6 @@
 """Runs every kernel at published widths on a few tokens, as a target for `compute-sanitizer`.
 
-Arguments name the programs to run; by default all do.
+Arguments name the programs to run; by default all do. `--portable` forces that family.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from jaxdsa.nnx import (
     GroupedQueryAttentionConfig,
 )
 
+IMPLEMENTATION = "portable" if "--portable" in sys.argv else "mosaic_gpu"
 TOKENS = 150
 IDS = np.repeat(np.int32([[1, 0, 2]]), [77, 3, 70], axis=1)
 random = np.random.default_rng(0)
@@ -42,12 +43,12 @@ def listed():
 
 def attention(heads, dim, **options):
     options |= {"indices": listed(), "scale": 0.04, "value_dim": 512}
-    function = functools.partial(jaxdsa.sparse_mla, implementation="mosaic_gpu", **options)
+    function = functools.partial(jaxdsa.sparse_mla, implementation=IMPLEMENTATION, **options)
     return functools.partial(both_passes, function), (normal(heads, dim), normal(dim))
 
 
 def dense_attention(heads, key_heads, dim, value_dim, **options):
-    options |= {"segment_ids": IDS, "implementation": "mosaic_gpu"}
+    options |= {"segment_ids": IDS, "implementation": IMPLEMENTATION}
     function = functools.partial(jaxdsa.causal_attention, **options)
     arrays = normal(heads, dim), normal(key_heads, dim), normal(key_heads, value_dim)
     return functools.partial(both_passes, function), arrays
@@ -56,7 +57,7 @@ def dense_attention(heads, key_heads, dim, value_dim, **options):
 def grouped_attention(heads, dim, block_size, **options):
     blocks = TOKENS // block_size
     indices = random.integers(-1, blocks, (1, TOKENS, 2, min(blocks, 70)), np.int32)
-    options |= {"block_size": block_size, "segment_ids": IDS, "implementation": "mosaic_gpu"}
+    options |= {"block_size": block_size, "segment_ids": IDS, "implementation": IMPLEMENTATION}
     function = functools.partial(jaxdsa.sparse_attention, indices=indices, tail=True, **options)
     arrays = normal(heads, dim), normal(2, dim), normal(2, dim)
     return functools.partial(both_passes, function), arrays
@@ -64,7 +65,7 @@ def grouped_attention(heads, dim, block_size, **options):
 
 def dense_loss():
     teacher = {"query": normal(4, 192), "kv": normal(2, 192), "scale": 0.07, "dense": True}
-    options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
+    options = {"implementation": IMPLEMENTATION, "segment_ids": IDS}
     loss = functools.partial(jaxdsa.indexer_loss, **teacher, **options)
     return functools.partial(both_passes, loss), (normal(4, 128), normal(128), normal(4) / 64)
 
@@ -73,7 +74,7 @@ def experts():
     routes = random.integers(-1, 4, (TOKENS, 2), np.int32)
 
     def run(x, weights, *kernels):
-        backend, activation = experts_backend(x.dtype, "mosaic_gpu"), jnp.multiply
+        backend, activation = experts_backend(x.dtype, IMPLEMENTATION), jnp.multiply
         return Experts(0, 5, [kernels[0]], kernels[1], activation, backend).apply(
             Routed(x, routes, weights)
         )
@@ -84,7 +85,7 @@ def experts():
 
 def indexer(fp8=False, repeatable=False):
     teacher = normal(8, 576), normal(576)
-    options = {"implementation": "mosaic_gpu", "segment_ids": IDS}
+    options = {"implementation": IMPLEMENTATION, "segment_ids": IDS}
 
     def loss(*inputs):
         indices = jaxdsa.indexer_topk(*inputs, topk=70, fp8=fp8, **options)
@@ -100,7 +101,7 @@ def block_maxima():
     rows = np.arange(TOKENS, dtype=np.int32)[None]
 
     def run(query, key, weights):
-        backend = topk_options(query.dtype, 128, 15, False, "mosaic_gpu").backend
+        backend = topk_options(query.dtype, 128, 15, False, IMPLEMENTATION).backend
         return backend.select(query, key, weights, None, (0 * rows, rows), rows, None, topk=15)
 
     return run, (normal(1, 128), normal(128, 128), normal(1))
@@ -113,7 +114,7 @@ def delta_rule(heads, *channels):
     def forward(ids, query, key, value, log_decay, beta):
         gates = {"log_decay": log_decay, "beta": beta, "segment_ids": ids}
         return jaxdsa.gated_delta_rule(
-            query, key, value, implementation="mosaic_gpu", **gates, **options
+            query, key, value, implementation=IMPLEMENTATION, **gates, **options
         )
 
     def rank(ids, *floats):
@@ -126,7 +127,7 @@ def delta_rule(heads, *channels):
 
 def layer(config):
     """With the kernels around its attention."""
-    module = new_layer(config, dtype=jnp.bfloat16, implementation="mosaic_gpu", rngs=nnx.Rngs(0))
+    module = new_layer(config, dtype=jnp.bfloat16, implementation=IMPLEMENTATION, rngs=nnx.Rngs(0))
     run = functools.partial(both_passes, lambda layer, x: layer(x, segment_ids=IDS)[0])
     return run, (module, normal(config.hidden_size))
 
@@ -193,7 +194,7 @@ PROGRAMS = {
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or PROGRAMS:
+    for name in [word for word in sys.argv[1:] if word != "--portable"] or PROGRAMS:
         run, arrays = PROGRAMS[name]()
         if not all(
             np.isfinite(x).all() for x in jax.tree.leaves(jax.device_get(jax.jit(run)(*arrays)))

@@ -48,7 +48,7 @@ def doctor(*, implementation: Implementation | None = None) -> None:
 
 
 def _show(label: str, text: str) -> None:
-    print(f"{label:<32}{text}", flush=True)
+    print(f"{label:<36}{text}", flush=True)
 
 
 def _attempt(label: str, examine: Callable[[], str]) -> bool:

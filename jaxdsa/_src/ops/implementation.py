@@ -1,6 +1,7 @@
 """The choice among the families of kernels and the XLA path."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypeVar, get_args
@@ -83,6 +84,13 @@ def obstacle_here() -> str | None:
 
 def kernels_run_here() -> bool:
     return obstacle_here() is None
+
+
+def kernels_are_untried_here() -> bool:
+    """Whether kernels can run on this kind of GPU, although our tests never have."""
+    from jaxdsa._src.kernels.families import TRIED_ON
+
+    return kernels_run_here() and not re.search(TRIED_ON, device.target_device().kind)
 
 
 @functools.cache

@@ -93,7 +93,7 @@ def dense_loss(sample: Sample, index_heads: int, index_dim: int, dim: int) -> Pr
 
 def dense(sample: Sample, heads: int, key_heads: int, dim: int, value_dim: int) -> Probe:
     inputs = sample.normal(query=(heads, dim), key=(key_heads, dim), value=(key_heads, value_dim))
-    name = f"causal_attention, {dim}/{value_dim}"
+    name = f"causal_attention, {heads // key_heads} x {dim}/{value_dim}"
     return Probe(name, causal_attention, attention.causal_attention, inputs, sample.packing)
 
 
@@ -104,7 +104,7 @@ def grouped(sample: Sample, heads: int, key_heads: int, dim: int, block_size: in
     )
     inputs = sample.normal(query=(heads, dim), key=(key_heads, dim), value=(key_heads, dim))
     lists = sample.lists(sample.tokens // block_size, max(70 // block_size, 2))
-    name = f"sparse_attention, {dim} by {block_size}"
+    name = f"sparse_attention, {heads // key_heads} x {dim} by {block_size}"
     return Probe(name, ours, reference, inputs, lists | sample.packing)
 
 
