@@ -107,6 +107,13 @@ def block_maxima():
     return run, (normal(1, 128), normal(128, 128), normal(1))
 
 
+def indexer_step():
+    """Over enough keys to select twice."""
+    key = random.standard_normal((1, 20_000, 128)).astype(jnp.bfloat16)
+    select = functools.partial(jaxdsa.indexer_topk, topk=70, implementation=IMPLEMENTATION)
+    return select, (normal(64, 128)[:, :1], key, normal(64)[:, :1])
+
+
 def delta_rule(heads, *channels):
     """On two ranks, as a `vmap` axis, so that the summaries run too."""
     options = {"cp": jaxdsa.ContextParallel("cp", layout="contiguous"), "normalize_qk": True}
@@ -180,6 +187,7 @@ PROGRAMS = {
     "repeatable_indexer": lambda: indexer(repeatable=True),
     "repeatable_fp8_indexer": lambda: indexer(fp8=True, repeatable=True),
     "block_maxima": block_maxima,
+    "indexer_step": indexer_step,
     "gdn": lambda: delta_rule(2),
     "kda": lambda: delta_rule(2, 128),
     # From 32 heads on, each backward scan has a launch of its own.
