@@ -24,9 +24,9 @@ if jax.__version_info__ < (0, 11):  # This halves the time to compile. Later ver
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
-from jaxdsa._src.ops.implementation import kernels_run_here  # noqa: E402
+from jaxdsa._src.ops.implementation import families_here, kernels_run_here  # noqa: E402
 from tests.kernels.targets import lowering_for, only_portable  # noqa: E402
-from tests.support import KERNELS, PORTABLE, XLA  # noqa: E402
+from tests.support import KERNELS, PORTABLE, XLA, Path  # noqa: E402
 
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
@@ -50,19 +50,33 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _other_gpu(request):
-    if capability := request.config.getoption("--as-gpu"):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    if capability := session.config.getoption("--as-gpu"):
         with only_portable(), lowering_for(capability):
-            yield
-    else:
-        yield
+            return (yield)
+    return (yield)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--as-gpu` the kernels' path is the portable one, which need not run twice."""
+    if config.getoption("--as-gpu"):
+        twice = [item for item in items if _takes_the_portable_path(item)]
+        config.hook.pytest_deselected(items=twice)
+        items[:] = [item for item in items if item not in twice]
+
+
+def _takes_the_portable_path(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(x, Path) and x.implementation == "portable" for x in values)
 
 
 def pytest_runtest_setup(item):
     markers = item.config.option.markexpr
     if item.get_closest_marker("gpu") and not kernels_run_here():
         (pytest.fail if markers == "gpu" else pytest.skip)("needs a GPU that has kernels")
+    if item.get_closest_marker("hopper") and [x.name for x in families_here()][:1] != ["hopper"]:
+        pytest.skip("tests what only Hopper's kernels have")
     if item.get_closest_marker("new_jax") and jax.__version_info__ < (0, 11, 2):
         (pytest.fail if markers == "new_jax" else pytest.skip)("needs JAX 0.11.2 or later")
     for marker in "assembled", "interpreted", "notebooks", "transformers":

@@ -14,6 +14,7 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa._src.layers.kinds import new_layer
+from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.ops.experts.core import Experts, Routed, experts_backend
 from jaxdsa._src.ops.indexer_topk.core import topk_options
 from jaxdsa.nnx import (
@@ -52,6 +53,14 @@ def dense_attention(heads, key_heads, dim, value_dim, **options):
     function = functools.partial(jaxdsa.causal_attention, **options)
     arrays = normal(heads, dim), normal(key_heads, dim), normal(key_heads, value_dim)
     return functools.partial(both_passes, function), arrays
+
+
+def dense_step():
+    """Without a layer, whose products in cuBLAS crash the race check."""
+    backend = dense_options(jnp.bfloat16, 128, 128, 0.1, IMPLEMENTATION, False).backend
+    ranges, sinks = (np.int32([[3]]), np.int32([[TOKENS]])), np.zeros((1, 6), np.float32)
+    arrays = normal(6, 128)[:, :1], normal(2, 128), normal(2, 128), ranges, sinks
+    return functools.partial(backend.forward, scale=0.1), arrays
 
 
 def grouped_attention(heads, dim, block_size, **options):
@@ -196,6 +205,7 @@ PROGRAMS = {
     "grouped_layer": lambda: layer(GROUPED),
     "gdn_layer": lambda: layer(GDN),
     "sparse_layer": sparse_layer,
+    "bare_dense_step": dense_step,
     "dense_step": lambda: step(GROUPED),
     "gdn_step": lambda: step(GDN),
     "sparse_step": lambda: step(SPARSE),

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxdsa
+from jaxdsa._src.kernels.sm90 import HOPPER
 from jaxdsa._src.layers.attention import latent
 from jaxdsa._src.ops.latent import core
 from jaxdsa._src.ops.latent.forms import Piece
@@ -74,7 +75,7 @@ def test_the_choice_of_a_form(first, start, listed, is_expanded):
     stop = jnp.arange(first, first + 5)[None] + 1
     indices, visible = jnp.tile(jnp.int32(listed), (1, 5, 1)), (0 * stop + start, stop)
     piece = Piece(None, indices, visible, np.zeros((1, 99)), V32_MAPS)
-    assert piece.is_cheaper_expanded() == is_expanded
+    assert piece.is_cheaper_expanded(HOPPER.costs) == is_expanded
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_the_pairs_of_a_whole_piece_and_its_widths_decide_its_form(maps, lengths
     rows = start[..., None] + np.arange(8)
     indices = jnp.where(rows < stop[..., None], rows, -1)
     piece = Piece(None, indices, (jnp.int32(start), jnp.int32(stop)), np.zeros((1, 99)), maps)
-    assert piece.is_cheaper_expanded() == is_expanded
+    assert piece.is_cheaper_expanded(HOPPER.costs) == is_expanded
 
 
 def test_a_published_layer_holds_no_whole_absorbed_queries():

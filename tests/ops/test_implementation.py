@@ -9,6 +9,8 @@ import pytest
 import jaxdsa
 from jaxdsa._src.kernels import families
 from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
+from jaxdsa._src.ops.causal_attention.core import dense_options
+from jaxdsa._src.ops.implementation import costs_here, kernels_are_untried_here
 from jaxdsa._src.ops.sparse_mla import xla
 from tests.layers.support import small_dense
 from tests.support import as_if_on, needs_new_jax
@@ -54,6 +56,49 @@ def test_a_hopper_takes_the_kernels_unless_told():
     with as_if_on(H100):
         assert "sparse_attention_forward" in trace()
         assert "sparse_attention_forward" not in trace(implementation="xla")
+
+
+def family_taken(implementation=None):
+    backend = dense_options(jnp.bfloat16, 64, 64, 1.0, implementation, False).backend
+    return re.search("sm90|portable", backend.__name__)[0]
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("kind", "capability"),
+    [
+        (A100, "8.0"),
+        ("NVIDIA RTX A6000", "8.6"),
+        ("NVIDIA L4", "8.9"),
+        ("NVIDIA B200", "10.0"),
+        ("NVIDIA GeForce RTX 5090", "12.0"),
+    ],
+)
+def test_other_gpus_take_the_portable_kernels_and_are_checked(monkeypatch, kind, capability):
+    for new in lambda: as_if_on(kind), lambda: attach(monkeypatch, kind, capability):
+        with new():
+            assert family_taken() == family_taken("mosaic_gpu") == "portable"
+            assert kernels_are_untried_here()
+
+
+@needs_new_jax
+def test_a_hopper_takes_the_portable_kernels_only_if_told_or_if_its_own_decline(monkeypatch):
+    from jaxdsa._src.kernels.sm90.dense import backend
+
+    with as_if_on(H100):
+        assert (family_taken(), family_taken("portable")) == ("sm90", "portable")
+        assert costs_here(None) != costs_here("portable") and not kernels_are_untried_here()
+        monkeypatch.setattr(backend, "declines", lambda *_, **__: "they are too narrow")
+        assert family_taken() == "portable"
+
+
+@pytest.mark.parametrize("capability", ["7.5", "gfx942"])
+def test_older_gpus_and_other_makers_have_no_kernels(monkeypatch, capability):
+    with (
+        attach(monkeypatch, "a GPU", capability),
+        pytest.raises(ValueError, match="need an NVIDIA"),
+    ):
+        trace(implementation="portable")
 
 
 def test_old_jax_is_named(monkeypatch):
@@ -102,7 +147,7 @@ def test_another_family_needs_only_to_be_listed(monkeypatch):
     backend = Backend("backend")
     backend.forward = forward
     new = KernelFamily(
-        "blackwell", "a B200", "10.0", "NVIDIA B", (0,), lambda: Kernels(attention=backend)
+        "blackwell", "a B200", "10.0", "NVIDIA B", (0,), lambda: Kernels(attention=backend), None
     )
     monkeypatch.setattr(families, "FAMILIES", (new,))
     with attach(monkeypatch, "NVIDIA B200", "10.0"):

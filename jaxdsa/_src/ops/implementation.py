@@ -10,6 +10,7 @@ import jax
 
 from jaxdsa._src.base import device
 from jaxdsa._src.base.checks import check_choice
+from jaxdsa._src.contracts.costs import Costs
 
 if TYPE_CHECKING:
     from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
@@ -67,6 +68,13 @@ def families_here(implementation: Implementation | None = None) -> list["KernelF
         and family.runs_on(target)
         and jax.__version_info__ >= family.oldest_jax
     ]
+
+
+def costs_here(implementation: Implementation | None) -> Costs:
+    """Those of the best family that is allowed. The XLA path has none, and borrows Hopper's."""
+    from jaxdsa._src.kernels.families import FAMILIES
+
+    return (families_here(implementation) or FAMILIES)[0].costs
 
 
 def obstacle_here() -> str | None:

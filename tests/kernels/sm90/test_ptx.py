@@ -40,6 +40,7 @@ def kernel_and_twin(name, *arguments):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @every_case
 def test_a_helper_equals_its_twin(case):
     ours, twin = kernel_and_twin(*case)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxdsa._src.base.device import Device
 from jaxdsa._src.contracts.causal_attention import CausalAttentionBackend
+from jaxdsa._src.contracts.costs import Costs
 from jaxdsa._src.contracts.experts import ExpertsBackend
 from jaxdsa._src.contracts.gated_delta_rule import GatedDeltaRuleBackend
 from jaxdsa._src.contracts.indexer_loss import IndexerLossBackend
@@ -37,6 +38,7 @@ class KernelFamily:
     kinds: str  # A pattern for the names of devices that are not there, and so have no capability.
     oldest_jax: tuple[int, ...]
     load: Callable[[], Kernels]  # Called late: an older JAX cannot import them.
+    costs: Costs
 
     def runs_on(self, device: Device) -> bool:
         if device.compute_capability is None:

@@ -5,33 +5,26 @@ All warps of a block do the same work, so these are the kernels to read first. S
 """
 
 from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
+from jaxdsa._src.kernels.portable.costs import COSTS
 
 
 def _load() -> Kernels:
-    kernels = Kernels()
-
-    # dense
     from jaxdsa._src.kernels.portable import experts
-    from jaxdsa._src.kernels.portable.dense import backend as dense
-
-    kernels = kernels._replace(dense=dense, experts=experts)
-
     from jaxdsa._src.kernels.portable.delta.backend import BACKEND as delta
-
-    kernels = kernels._replace(delta=delta)
-
-    # sparse
+    from jaxdsa._src.kernels.portable.dense import backend as dense
     from jaxdsa._src.kernels.portable.grouped import backend as grouped
+    from jaxdsa._src.kernels.portable.indexer import backend as indexer
     from jaxdsa._src.kernels.portable.sparse import backend as attention
 
-    kernels = kernels._replace(attention=attention, grouped=grouped)
-
-    # indexer
-    from jaxdsa._src.kernels.portable.indexer import backend as indexer
-
-    kernels = kernels._replace(topk=indexer.TOPK, loss=indexer.LOSS)
-
-    return kernels
+    return Kernels(
+        attention=attention,
+        dense=dense,
+        grouped=grouped,
+        topk=indexer.TOPK,
+        loss=indexer.LOSS,
+        delta=delta,
+        experts=experts,
+    )
 
 
 PORTABLE = KernelFamily(
@@ -41,4 +34,5 @@ PORTABLE = KernelFamily(
     kinds=r"(NVIDIA )?(G?[ABHL]\d|RTX (A\d|PRO|\d+ Ada)|GeForce RTX [3-9]0)",
     oldest_jax=(0, 11, 2),
     load=_load,
+    costs=COSTS,
 )

@@ -21,14 +21,21 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.portable import ptx
-from jaxdsa._src.kernels.portable.toolkit import launch, mma_sum, prefetching, transposed
+from jaxdsa._src.kernels.portable.toolkit import (
+    launch,
+    mma_sum,
+    prefetching,
+    shared_memory,
+    transposed,
+)
 
-_STAGES = 2
+_STAGE_BYTES = 2 * 2 * BLOCK * TILE
 
 
 def _multiply(product: experts.Product) -> jax.Array:
     dtype, turned = product.operands[0].dtype, product.turned
     down, across = (size // BLOCK for size in product.shape)
+    stages = 3 if shared_memory() >= 2 * 3 * _STAGE_BYTES else 2  # If two blocks still fit an SM.
 
     def kernel(operands: list[Ref], table: Ref, out: Ref, lefts: Ref, rights: Ref) -> None:
         row, column = block_coordinates(down, across)
@@ -40,7 +47,7 @@ def _multiply(product: experts.Product) -> jax.Array:
 
         @pl.when(work.is_wanted)
         def _() -> None:
-            wait_for = prefetching(start, work.steps, _STAGES)
+            wait_for = prefetching(start, work.steps, stages)
 
             def one_step(step: jax.Array, total: jax.Array) -> jax.Array:
                 stage = wait_for(step)
@@ -56,7 +63,7 @@ def _multiply(product: experts.Product) -> jax.Array:
     kernel.__name__ = product.name
     left_shape = (TILE, BLOCK) if turned[0] else (BLOCK, TILE)
     right_shape = (BLOCK, TILE) if turned[1] else (TILE, BLOCK)
-    scratch = [swizzled_smem((_STAGES, *shape), dtype) for shape in (left_shape, right_shape)]
+    scratch = [swizzled_smem((stages, *shape), dtype) for shape in (left_shape, right_shape)]
     run = launch(kernel, down * across, jax.ShapeDtypeStruct(product.shape, dtype), scratch)
     return run(list(product.operands), product.table)
 

@@ -1,6 +1,7 @@
 """Kernels for Hopper: WGMMA, TMA, and 227 KB of shared memory for a block."""
 
 from jaxdsa._src.kernels.common.family import KernelFamily, Kernels
+from jaxdsa._src.kernels.sm90.costs import COSTS
 
 
 def _load() -> Kernels:
@@ -29,4 +30,5 @@ HOPPER = KernelFamily(
     kinds=r"(NVIDIA )?G?H\d+",
     oldest_jax=(0, 11, 2),
     load=_load,
+    costs=COSTS,
 )

@@ -34,6 +34,7 @@ from jaxdsa._src.ops.causal_attention.core import (
     attend_to_cache,
     dense_options,
 )
+from jaxdsa._src.ops.implementation import costs_here
 from jaxdsa._src.ops.indexer_loss.core import Teacher
 from jaxdsa._src.ops.latent.core import attend_to_selection
 from jaxdsa._src.ops.latent.forms import LatentOptions
@@ -210,7 +211,7 @@ class LatentAttention(AttentionLayer[Config, _Options]):
             dense = options.expanded.backend
         if plan.loss is not None and plan.config.block_size == 1:
             loss = plan.loss.backend
-        return LatentOptions(options.absorbed, dense, loss)
+        return LatentOptions(options.absorbed, dense, loss, costs_here(self.implementation))
 
     def _slots(self, capacity: int) -> dict[str, Slot]:
         of_indexer = indexer_slots(self.indexer, self.config.indexer, capacity)

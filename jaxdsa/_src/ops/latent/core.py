@@ -90,7 +90,7 @@ def _forward(options: LatentOptions, shards: Shards, inputs: _Inputs) -> Any:
     selection, rows = whole.selection.folded(whole.length), fold_batch(whole.rows)[None]
     for own in _in_pieces(shards, (fold_batch(query), selection.indices, *selection.ranges)):
         piece = Piece._make((*own, rows, maps))
-        is_expanded = None if options.dense is None else piece.is_cheaper_expanded()
+        is_expanded = None if options.dense is None else piece.is_cheaper_expanded(options.costs)
         kept, lse, own_targets = _in_form("forward", (options,), is_expanded, piece)
         found = Attended(checkpoint_name(kept, remat.OUTPUT), checkpoint_name(lse, remat.LSE), None)
         saved.append((own, is_expanded, found))

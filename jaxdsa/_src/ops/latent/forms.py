@@ -15,17 +15,13 @@ from jax import lax
 from jaxdsa._src.base.arrays import made_in_order, wide_type
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.causal_attention import CausalAttentionBackend
+from jaxdsa._src.contracts.costs import Costs
 from jaxdsa._src.contracts.indexer_loss import IndexerLossBackend
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa._src.ops.sparse_mla.core import SparseMlaOptions
 from jaxdsa._src.sequence import bits
 from jaxdsa._src.sequence.selection import Ranges, Selection
 
-# Fitted to V3.2's and GLM-5's layers. Gathering a listed row and adding its gradient cost as much
-# as so many more heads, and a masked head's channel costs as much as so many absorbed ones.
-_ROW_COST, _MASKED_COST = 64, 2
-# The most pairs in a mask. A mask grows with the square of a piece's length, and XLA reserves its
-# memory even where the piece is absorbed.
 _MOST_PAIRS = 2**29
 _MOST_WEIGHTS = 2**31  # The most softmax weights that the attention may store for the targets.
 
@@ -35,6 +31,7 @@ class LatentOptions:
     attention: SparseMlaOptions
     dense: CausalAttentionBackend | None  # Without it, all queries are absorbed.
     loss: IndexerLossBackend | None  # With it, the indexer's targets are found too.
+    costs: Costs
 
 
 class Piece(NamedTuple):
@@ -51,7 +48,7 @@ class Piece(NamedTuple):
         """How many consecutive rows the expanded form attends to."""
         return min(sum(self.indices.shape[1:]), self.kv.shape[1])
 
-    def is_cheaper_expanded(self) -> jax.Array | None:
+    def is_cheaper_expanded(self, costs: Costs) -> jax.Array | None:
         """Whether to expand this piece, or None if its sizes rule that out.
 
         Its lists must ascend, because a list may name a row twice and a mask cannot.
@@ -63,13 +60,13 @@ class Piece(NamedTuple):
         fits = (start == stop) | (stop - self.first_row() <= self.window)
         seen = (stop - start).astype(jnp.float32)
         listed = jnp.minimum(seen, rows.shape[2])
-        return ascends & fits.all() & (seen.sum() <= self.break_even * listed.sum())
+        return ascends & fits.all() & (seen.sum() <= self.break_even(costs) * listed.sum())
 
-    @property
-    def break_even(self) -> float:
+    def break_even(self, costs: Costs) -> float:
         """The cost of an absorbed pair of a query and a row, over that of an expanded one."""
         (row, heads, key), (latent, _, value) = self.maps.key.shape, self.maps.value.shape
-        return (heads + _ROW_COST) * (row + latent) / (_MASKED_COST * heads * (key + value))
+        absorbed = (heads + costs.listed_row) * (row + latent)
+        return absorbed / (costs.masked_channel * heads * (key + value))
 
     def first_row(self) -> jax.Array:
         """The window's first row."""

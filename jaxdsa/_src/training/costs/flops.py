@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdsa._src.checkpoints.runs.blueprint import Blueprint
+from jaxdsa._src.contracts.costs import Costs
 from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.layers.attention.compressed_config import (
     WINDOW,
@@ -26,21 +27,15 @@ def peak_flops(kind: str) -> float | None:
     return next((1e12 * peak for name, peak in _PEAKS.items() if name in kind), None)
 
 
-def break_even(block: BlockConfig) -> int:
-    """About the length from which a layer with an added indexer beats the dense one on an H100.
-
-    Dense attention costs a head half the length. The costs of a selected row are fitted to the
-    lengths that the scripts in `benchmarks/layers` find, in the same unit.
-    """
+def break_even(block: BlockConfig, costs: Costs) -> int:
+    """About the length from which a layer with an added indexer beats the dense one."""
     layer: Any = block.attention
     if not isinstance(block.attention, GroupedQueryAttentionConfig):
-        return 15 * layer.indexer.topk // 2
-    group, size = layer.num_attention_heads // layer.num_key_value_heads, layer.indexer.block_size
-    if layer.head_dim > 128:
-        cost = 155.0
-    else:  # The kernel for large blocks pads them to 128 rows.
-        cost = 17 + 1.4 * max(group, 8) * 128 / size if size >= 32 else 205
-    return int(round(2 * layer.indexer.topk * cost / group, -2))
+        return int(costs.latent_break_even * layer.indexer.topk)
+    group = layer.num_attention_heads // layer.num_key_value_heads
+    row = costs.grouped_row(group, layer.head_dim, layer.indexer.block_size)
+    # Dense attention costs each of the group's heads half the length.
+    return int(round(2 * layer.indexer.topk * row / group, -2))
 
 
 def step_flops(

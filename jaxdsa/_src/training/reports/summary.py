@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from jaxdsa._src.checkpoints.runs.settings import CUSTOM
 from jaxdsa._src.layers.attention.base import Stage
+from jaxdsa._src.ops.implementation import costs_here
 from jaxdsa._src.training.costs.flops import break_even
 from jaxdsa._src.training.plan import TrainingPlan
 from jaxdsa._src.training.reports.documents import LEGEND, marked
@@ -110,9 +111,10 @@ def _warnings(plan: TrainingPlan) -> Iterator[str]:
             "--rope-theta stretches it."
         )
     if settings.sparse_topk:
-        needed = min(break_even(block) for block in plan.blueprint.config.blocks if block.selects)
+        costs, blocks = costs_here(plan.config.implementation), plan.blueprint.config.blocks
+        needed = min(break_even(block, costs) for block in blocks if block.selects)
         if longest < needed:
             yield (
-                f"on an H100, this selection beats dense attention only from about {needed:,} "
+                f"on a GPU, this selection beats dense attention only from about {needed:,} "
                 f"tokens on, and these documents reach {longest:,}."
             )

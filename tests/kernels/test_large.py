@@ -117,6 +117,7 @@ def test_selection_in_one_long_document():
         np.testing.assert_array_equal(got[0, token], best_rows(*inputs, 0, token, 2048))
 
 
+@pytest.mark.hopper
 def test_fp8_queries_of_three_times_two_to_the_30_bytes():
     from jaxdsa._src.kernels.sm90.indexer.backend import TOPK
 
