@@ -36,7 +36,7 @@ class Work(NamedTuple):
         """Where each warpgroup takes 64 of the block's heads."""
         return pl.ds(self.head_group * self.block_heads + lax.axis_index("warpgroup") * TILE, TILE)
 
-    def tile(self, per_tile: Ref, step: jax.Array) -> Ref:
+    def tile(self, per_tile: Ref, step: jax.Array | int) -> Ref:
         """One KV tile's entry in an array [chunk, tiles, H, ...], such as P."""
         return per_tile.at[self.place, self.kv_tiles.first + step]
 
@@ -68,7 +68,7 @@ class Chunk:
         arrays: Sequence[object],
         *,
         scratch: Sequence[object],
-        out_type: Sequence[jax.ShapeDtypeStruct] = (),
+        out_type: Sequence[object] = (),
         slices: int = 1,
         slices_apart: bool = False,
         warpgroups: int = 1,

@@ -45,7 +45,7 @@ def add_kv_gradients(
         fetch(0)
 
         @pl.loop(0, kv_tiles.steps)
-        def _(step: jax.Array) -> None:
+        def add_tile(step: jax.Array) -> None:
             ids = kv_tiles.load(step, PER_ROW)
             ptx.wait_for_copies(0)
             ptx.sync_warpgroup()

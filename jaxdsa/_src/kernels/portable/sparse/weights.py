@@ -155,6 +155,7 @@ def _fold_products(
             ptx.wait_for_copies(parts - 2)
             ptx.sync_block()
             gather(part, next_ids)
+        assert product is not None
         return visit(step, product, state)
 
     first_ids = kv_tiles.to_gather(0, ptx.IDS_LAYOUT)
@@ -179,7 +180,11 @@ def _store(weights: jax.Array, staging: Ref, target: Ref) -> None:
 
 
 def _launch(
-    body: Callable[..., None], chunk: Chunk, arrays: list[jax.Array], out: object, tiles: int
+    body: Callable[..., None],
+    chunk: Chunk,
+    arrays: list[jax.Array],
+    out: jax.ShapeDtypeStruct | Unnormalized,
+    tiles: int,
 ) -> Any:
     """Each warpgroup gets `tiles` buffers of 64 by 64. A KV tile has two parts or more."""
     channels, dtype = arrays[0].shape[2], arrays[0].dtype
