@@ -19,6 +19,7 @@ from tests.support import (
     attention_case,
     check_attention,
     golden,
+    in_float64,
     with_gradients,
 )
 
@@ -131,6 +132,18 @@ def test_logits_far_from_zero(path):
     (want, _), _ = check_attention(path, (query, kv, sinks - 1e4), indices, cotangent, options)
     assert_close(got[0][0], want, path.tolerance)
     chex.assert_tree_all_finite(got[1])
+
+
+@gpu
+@pytest.mark.parametrize("implementation", ["mosaic_gpu", "portable"])
+def test_a_scan_stacks_results_that_need_no_padding(implementation):
+    """No operation of XLA then lies between a kernel and the stacked array."""
+    inputs, indices, cotangent, options = attention_case(KERNELS, 5, 64, 70, (128, 128), batch=3)
+    rows = jax.tree.map(lambda x: x[:, None], ((*inputs[:2], None), (indices,), cotangent))
+    run = attention(jaxdsa, implementation=implementation, **options)
+    got = jax.jit(lambda rows: jax.lax.map(lambda row: run(*row), rows))(rows)
+    want = in_float64(attention(reference, **options), (*inputs[:2], None), (indices,), cotangent)
+    assert_close(jax.tree.map(lambda x: x[:, 0], got), want, KERNELS.tolerance)
 
 
 def test_vmap_scan_and_checkpoint(path):

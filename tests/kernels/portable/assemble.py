@@ -50,7 +50,10 @@ def assembler(capability):
     def compile_for_it(function, *arguments):
         lowered = jax.jit(function).lower(*jax.tree.map(placed, arguments))
         assert "mosaic_gpu" in lowered.as_text(), "The case has no kernel."
-        return lowered.compile()
+        compiled = lowered.compile()
+        for fusion in re.findall(r"(?ms)^%dynamic-slice-fusion.*?^}", compiled.as_text()):
+            assert "output_to_operand_aliasing" not in fusion, "XLA would lose a kernel's update."
+        return compiled
 
     as_target = mock.patch.object(device, "target_device", lambda: gpu)
     with only_portable(), lowering_for(capability), as_target:

@@ -14,6 +14,7 @@ NAMES = [
     "bfloat16_copies",
     "float32_copies",
     "sums",
+    "updates_in_a_scan",
     "tiles",
     "masks",
 ]

@@ -41,9 +41,26 @@ def launches_kernels(function: Function) -> Function:
 
 
 def pallas_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
-    """Without the barrier, XLA runs a kernel twice if a scan both keeps and uses its result."""
+    """`plgpu.kernel`, with barriers against two faults of XLA in scans.
+
+    XLA runs a kernel twice if a scan both keeps and uses its result. It also points a kernel's
+    operands and results straight at a scan's stacked arrays. For a reference that the kernel
+    updates, those are then two different buffers, and the update is lost.
+    """
     run = plgpu.kernel(body, **options)
-    return lambda *arrays: jax.tree.map(jax.lax.optimization_barrier, run(*arrays))
+
+    def shield(references: list[jax.Ref]) -> None:
+        for reference in references:
+            reference[...] = jax.lax.optimization_barrier(reference[...])
+
+    def launch(*arrays: Any) -> Any:
+        references = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Ref)]
+        shield(references)
+        results = run(*arrays)
+        shield(references)
+        return jax.tree.map(jax.lax.optimization_barrier, results)
+
+    return launch
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -137,12 +137,28 @@ def masks_of_128_rows():
     return run, (s, bounds, words), [np.where([inside, kept], s, -np.inf)]
 
 
+def updates_in_a_scan():
+    """The kernel's reference comes straight from the scan's input, and goes to its result."""
+    stacked = whole_numbers(8, 3, 64, 64, dtype=np.float32)
+
+    def add_one(tile):
+        store_small(tile, load_small(tile, ACC_LAYOUT) + 1)
+
+    def step(values):
+        tile = jax.new_ref(values)
+        launch(add_one, 1, (), [])(tile)
+        return jax.freeze(tile)
+
+    return lambda stacked: [lax.map(step, stacked)], (stacked,), [stacked + 1]
+
+
 WANTED = {
     "bfloat16_products": functools.partial(products, jnp.bfloat16),
     "float16_products": functools.partial(products, jnp.float16),
     "bfloat16_copies": functools.partial(copies, jnp.bfloat16),
     "float32_copies": functools.partial(copies, jnp.float32),
     "sums": sums,
+    "updates_in_a_scan": updates_in_a_scan,
     "tiles": sums_of_tiles,
     "masks": masks_of_128_rows,
 }
