@@ -27,7 +27,7 @@ from benchmarks.operations import causal_attention, indexer, sparse_attention, s
 from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.ops.implementation import families_here
 
-TOKENS, STEPS = 32_768, 32
+TOKENS, GROUPED_TOKENS, STEPS = 32_768, 65_536, 32
 
 
 class Row(NamedTuple):
@@ -59,8 +59,10 @@ def grouped(shape):
         return out, *pull_back(d_out)
 
     def inputs():
-        arrays, _, d_out = causal_attention.inputs_of(sparse_attention.dense_case(shape, TOKENS))
-        return arrays, sparse_attention.uniform_lists(shape, TOKENS), d_out
+        arrays, _, d_out = causal_attention.inputs_of(
+            sparse_attention.dense_case(shape, GROUPED_TOKENS)
+        )
+        return arrays, sparse_attention.uniform_lists(shape, GROUPED_TOKENS), d_out
 
     return Row(both_passes, inputs, with_xla=True)
 
@@ -199,7 +201,7 @@ def compiled(row, with_xla):
     return make, programs, compare.lower(results, results).compile()
 
 
-def results_and_time(row, program, inputs):
+def results_and_time(row, program, inputs, samples):
     def run():
         nonlocal inputs
         if not row.updates_first_input:
@@ -208,12 +210,14 @@ def results_and_time(row, program, inputs):
         inputs = updated, *inputs[1:]
         return results
 
-    return jax.block_until_ready(run()), milliseconds(run) / row.steps
+    return jax.block_until_ready(run()), milliseconds(run, samples=samples) / row.steps
 
 
 def measure(name, make, programs, compare):
     order = [x for x in ("portable", "hopper", "xla") if x in programs]
-    found = {x: results_and_time(ROWS[name], programs[x], make()) for x in order}
+    found = {}
+    for x in order:
+        found[x] = results_and_time(ROWS[name], programs[x], make(), 1 if x == "xla" else 3)
     errors = [compare(results, found[order[-1]][0]) for results, _ in found.values()]
     error = np.max(jax.device_get(jax.tree.leaves(errors)))
     times = "".join(f"{x} {time:8.3f} ms   " for x, (_, time) in found.items())

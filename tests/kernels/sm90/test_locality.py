@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdsa._src.kernels.sm90.grouped.backend import _in_parts
+from jaxdsa._src.kernels.common.grouped import _in_parts
 from jaxdsa._src.kernels.sm90.sparse.locality import plan_for_cache
 from jaxdsa._src.sequence.selection import Selection
 

@@ -4,7 +4,7 @@ from jaxdsa._src.contracts.costs import Costs
 
 
 def _grouped_row(group: int, dim: int, block_size: int) -> float:
-    return 120 if dim > 128 else 185  # Blocks are taken row by row, so their size gains nothing.
+    return 60 if dim > 128 else 93  # Blocks are taken row by row, so their size gains nothing.
 
 
 COSTS = Costs(listed_row=64, masked_channel=2.5, latent_break_even=6, grouped_row=_grouped_row)

@@ -60,8 +60,8 @@ def gated_delta_rule(
       cp: With it, all token arrays are stored in its layout, and states are replicated over its
         axis. Its `exchange` has no effect here.
       document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
-      implementation: `"mosaic_gpu"` or `"xla"` runs or raises. None takes the kernels where they
-        can run, and warns once if a GPU has to do without.
+      implementation: `"mosaic_gpu"`, `"portable"` or `"xla"` runs or raises. None takes the best
+        kernels that can run, and warns once if a GPU has to do without.
 
     Returns:
       The output [B, T, H, V]. With `return_final_state`, also float32 [B, H, K, V].

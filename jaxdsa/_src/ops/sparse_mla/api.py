@@ -61,8 +61,8 @@ def sparse_mla(
         Nothing else varies in either mode.
       cp: With it, S is T, and all token arrays are stored in its layout.
       document_offsets: [B, capacity + 1], for the `"zigzag_per_document"` layout.
-      implementation: `"mosaic_gpu"` or `"xla"` runs or raises. None takes the kernels where they
-        can run, and warns once if a GPU has to do without.
+      implementation: `"mosaic_gpu"`, `"portable"` or `"xla"` runs or raises. None takes the best
+        kernels that can run, and warns once if a GPU has to do without.
 
     Returns:
       The output [B, T, H, Dv]. With `return_lse`, also float32 [B, T, H]: a natural logarithm that
