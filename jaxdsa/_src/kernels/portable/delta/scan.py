@@ -100,7 +100,8 @@ def _launch(name: str, padding: Padding, *scans: _Scan) -> list[tuple[jax.Array,
         *outputs, buffers = refs
         number, *place = block_coordinates(*blocks)
         for own, (final, results) in enumerate(outputs):
-            scan = _Scan(*inputs[own], results, scans[own].reverse)
+            operands, state = inputs[own]
+            scan = _Scan(operands, state, results, scans[own].reverse)
             run = functools.partial(_run_block, scan, padding, final, buffers, *place)
             pl.when(number == own)(run)
 

@@ -132,8 +132,9 @@ def channel_gradients(
         own, along_a_kk = _pair_gradients(given, scales, a_kk_tile, tiles.value)
         d_beta += along_key + along_a_kk / 2  # Both warpgroups find the last term.
         store_small(per_token.at[0, mine, chunk.head, chunk.tokens], d_beta)
+        d_a_qk, d_a_kk = tiles.states
         pair_tiles = PairTiles(
-            tiles.query, tiles.key, tiles.exponents, *tiles.states, tiles.value, *tiles.d_states
+            tiles.query, tiles.key, tiles.exponents, d_a_qk, d_a_kk, tiles.value, *tiles.d_states
         )
         sums = through_channel_pairs(WGMMA, pair_tiles, own, sums)
 
