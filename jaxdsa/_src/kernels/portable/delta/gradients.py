@@ -2,7 +2,7 @@
 
 A block takes 64 key channels of one chunk and head, and gives dV for the same 64 value channels.
 XLA adds the two blocks' sums over channels, and takes dQ and dK through the L2 norm, which needs
-one of those sums. Memory bounds it with a decay per head, and reads of SMEM with one per channel.
+one of those sums. Registers allow two blocks on an SM, too few to hide their latency.
 """
 
 import math

@@ -1,7 +1,7 @@
 """All of the delta rule that is independent of the state, for all chunks at once.
 
 A block takes one chunk of one head, through the gate and the L2 norm. `common/delta/wy.py` has the
-formulas. Memory bounds it with a decay per head, and reads of SMEM with a decay per channel.
+formulas. Its dependent products and the elementwise work between them bound it.
 """
 
 from typing import Any, NamedTuple
