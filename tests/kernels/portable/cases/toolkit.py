@@ -49,10 +49,11 @@ def products(dtype):
 
 def copies(dtype):
     """Two warpgroups each store what the other loaded, into rows that start as ones."""
-    source = whole_numbers(2, 50, 3, 128, dtype=dtype, largest=99)
+    width = 256 // np.dtype(dtype).itemsize
+    source = whole_numbers(2, 50, 3, width, dtype=dtype, largest=99)
     ids = np.random.default_rng(3).integers(-9, 50, (2, 32), np.int32)
     vector = np.arange(640, dtype=np.float32)
-    want = np.ones((3, 70, 128), dtype)
+    want = np.ones((3, 70, width), dtype)
     want[0, :64] = np.where(ids[::-1].reshape(-1, 1) >= 0, source[ids[::-1].ravel(), 1], 0)
     want[1, :64] = np.concatenate([source[4:36, 2], source[3:35, 2]])
     want[2, :41] = 0
@@ -78,7 +79,7 @@ def copies(dtype):
 
     def run(*arrays):
         out = jax.new_ref(jnp.ones(want.shape, dtype))
-        scratch = [swizzled_smem((2, 3, 32, 128), dtype), plgpu.SMEM((2, 640), jnp.float32)]
+        scratch = [swizzled_smem((2, 3, 32, width), dtype), plgpu.SMEM((2, 640), jnp.float32)]
         copied = launch(body, 1, jax.ShapeDtypeStruct((2, 640), jnp.float32), scratch, 2)
         return [copied(*arrays, out), jax.freeze(out)]
 
