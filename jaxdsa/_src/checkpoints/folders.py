@@ -89,7 +89,7 @@ class HubFolder:
     def file(self, name: str) -> pathlib.Path:
         from huggingface_hub import hf_hub_download
 
-        if name not in self._absent:
+        if name not in self._absent and not (self.path / name).exists():
             try:
                 hf_hub_download(self.name, name, revision=self.commit)
             except self._failures as error:
