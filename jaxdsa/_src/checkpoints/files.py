@@ -20,6 +20,7 @@ from jaxdsa._src.checkpoints.folders import (
     open_folder,
 )
 from jaxdsa._src.checkpoints.tensors.entries import Entry, Listed, read_header
+from jaxdsa._src.models import retrofit
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # The index does not list this file, so that other programs open such a model as the dense one.
@@ -162,7 +163,8 @@ class Checkpoint:
 
     def _has_added_indexers(self) -> bool:
         config = self.read_json(CONFIG)
-        is_named = "jaxdsa_indexer" in (config.get("text_config") or config)
+        fields = config.get("text_config") or config
+        is_named = isinstance(fields, dict) and retrofit.FIELD in fields
         return is_named and self.base.file(ADDED_INDEXERS).is_file()
 
 

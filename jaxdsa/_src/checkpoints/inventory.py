@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxdsa._src.layers.common.layer import parameters_by_name
 from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig
 from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.models.arrays import arrays_of
-from jaxdsa._src.models.blocks import Block
 from jaxdsa._src.models.family import Family
 from jaxdsa._src.models.model import LanguageModel
 from jaxdsa._src.models.tensors import MODEL_PREFIXES, Stored, prefixes, stored_name
@@ -108,8 +106,9 @@ def tensors_of(family: Family, model: LanguageModel) -> Iterator[Tensor]:
     for number, stack in enumerate(model.stacks):
         for place, block in enumerate(stack.blocks):
             owner = f"stacks.{number}.blocks.{place}."
+            config, arrays = block.config.attention, arrays_of(block)
             for repeat, layer in enumerate(stack.run.layers(place)):
-                for tensor in _block_tensors(family, block, owner, layer, repeat):
+                for tensor in _block_tensors(family, config, arrays, owner, layer, repeat):
                     yield tensor if layer < count else _in_mtp_block(family, tensor, layer - count)
 
 
@@ -123,14 +122,20 @@ def attention_tensor(family: Family, config: Config, stored: Stored, layer: int)
 
 
 def _block_tensors(
-    family: Family, block: Block, owner: str, layer: int, repeat: int
+    family: Family,
+    config: Config,
+    arrays: Mapping[str, jax.Array],
+    owner: str,
+    layer: int,
+    repeat: int,
 ) -> Iterator[Tensor]:
-    config = block.config.attention
-    for stored in family.attention_tensors(config, parameters_by_name(block.self_attn)):
+    """`arrays` are the block's, by their names within it, and `owner` is its path in the model."""
+    in_attention = [x.removeprefix("self_attn.") for x in arrays if x.startswith("self_attn.")]
+    for stored in family.attention_tensors(config, in_attention):
         parameters = [f"{owner}self_attn.{name}" for name in stored.parameters]
         tensor = attention_tensor(family, config, stored._replace(parameters=parameters), layer)
         yield tensor._replace(place=(repeat,))
-    for name, array in arrays_of(block).items():
+    for name, array in arrays.items():
         if name.startswith("mlp.experts."):
             for expert in range(array.shape[1]):
                 numbered = name.replace("experts.", f"experts.{expert}.")

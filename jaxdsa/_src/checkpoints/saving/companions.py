@@ -143,13 +143,11 @@ def _add_stop_tokens(source: Source, folder: pathlib.Path) -> None:
 
 def _lengthen_tokenizer(source: Source, folder: pathlib.Path) -> None:
     """If we made the context longer, the tokenizer must not truncate at the old length."""
-    before = _context_of(source.checkpoint.read_json(CONFIG))
-    context, config = (
-        _context_of(json.loads(source.config_json)),
-        _read_if_there(folder / _TOKENIZER),
-    )
-    limit = config.get("model_max_length")
-    if isinstance(limit, int) and context > max(before, limit):
+    config = _read_if_there(folder / _TOKENIZER)
+    if not isinstance(limit := config.get("model_max_length"), int):
+        return
+    context = _context_of(json.loads(source.config_json))
+    if context > max(limit, _context_of(source.checkpoint.read_json(CONFIG))):
         write_json(folder / _TOKENIZER, config | {"model_max_length": context})
 
 

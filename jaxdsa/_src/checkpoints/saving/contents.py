@@ -33,9 +33,9 @@ class Contents:
         found = self.stored.tensors if self.stored else []
         self._found = {stored.tensor.stored.names[0]: stored for stored in found}
         self.tensors = [stored.tensor for stored in found]
-        for tensor in tensors_of(self.source.family, plain):
-            if not self.source.holds(tensor.parameter):
-                self.tensors.append(tensor)
+        if self.stored is None or self.source.adds_indexers:
+            own = tensors_of(self.source.family, plain)
+            self.tensors += [tensor for tensor in own if not self.source.holds(tensor.parameter)]
         self._own_arrays = {
             name.replace(".base_module.", "."): array for name, array in arrays_of(model).items()
         }

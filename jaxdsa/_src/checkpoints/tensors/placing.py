@@ -9,6 +9,7 @@ import concurrent.futures
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import jax
@@ -19,7 +20,8 @@ from jax import lax
 Place = tuple[int, ...]
 
 _SMALL = 2**20  # For fewer values than this, compiling a program costs more than it saves.
-_TILE = 256
+_TILE, _PADDING = 256, 32
+_MOST_THREADS = 8
 _ALIGNMENT = 64  # JAX's CPU backend takes over a buffer that is so aligned, without a copy.
 
 
@@ -93,20 +95,29 @@ class DeviceShard:
 
 
 def copy_in_tiles(target: np.ndarray, source: np.ndarray) -> None:
-    """`target[...] = source`, quickly even if one of them is transposed."""
-    if source.ndim != 2 or source.size < _SMALL:
+    """`target[...] = source`, quickly even if the source is a transposed view."""
+    if source.ndim != 2 or source.size < _TILE**2:
         target[...] = source
         return
-    if source.dtype == target.dtype:  # NumPy copies its own types faster than bfloat16.
-        source, target = (x.view(f"u{x.itemsize}") for x in (source, target))
-    columns = _TILE if _is_transposed(source) != _is_transposed(target) else source.shape[1]
+    bits = f"u{source.itemsize}"  # NumPy copies its own types faster than bfloat16.
+    if source.dtype == target.dtype:
+        source, target = source.view(bits), target.view(bits)
 
     def copy_rows(row: int) -> None:
-        for column in range(0, source.shape[1], columns):
-            tile = np.s_[row : row + _TILE, column : column + columns]
-            target[tile] = source[tile]
+        rows = slice(row, row + _TILE)
+        if not _is_transposed(source):
+            target[rows] = source[rows]
+            return
+        # Rows whose length is a power of two compete for the same lines of the cache. Going
+        # through a buffer with slightly longer rows is eight times as fast.
+        buffer = np.empty((_TILE, _TILE + _PADDING), bits)
+        for column in range(0, source.shape[1], _TILE):
+            tile = source[rows, column : column + _TILE].T
+            staged = buffer[: tile.shape[0], : tile.shape[1]]
+            staged[...] = tile.view(bits)
+            target[rows, column : column + _TILE] = staged.view(source.dtype).T
 
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         list(threads.map(copy_rows, range(0, len(source), _TILE)))
 
 

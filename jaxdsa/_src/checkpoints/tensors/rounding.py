@@ -82,14 +82,17 @@ def narrow_changes(
 
 def check_finite(tensor: np.ndarray, parameters: Sequence[str]) -> None:
     """A sink of -inf is allowed: it means that the head has none."""
-    if tensor.dtype == jnp.bfloat16:  # NumPy is several times faster on the bits.
-        is_finite = (tensor.view(np.uint16) & 0x7FFF) < 0x7F80
-    else:
-        is_finite = np.isfinite(tensor)
+    flat = tensor.ravel(order="K")
     if parameters[0].endswith("sinks"):
-        is_finite |= tensor == -np.inf
-    if not is_finite.all():
+        flat = flat[flat != -np.inf]
+    if not all(_is_finite(flat[start : start + _PIECE]) for start in range(0, flat.size, _PIECE)):
         raise ValueError(
             f"{' or '.join(parameters)} holds NaN or is infinite in {tensor.dtype}, so nothing "
             "was saved."
         )
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype == jnp.bfloat16:  # NumPy is several times faster on the bits.
+        return (values.view(np.uint16) & 0x7FFF).max() < 0x7F80
+    return bool(np.isfinite(values).all())
