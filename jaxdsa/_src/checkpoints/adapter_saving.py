@@ -75,7 +75,7 @@ def _gather(model: LanguageModel, tensor: Tensor) -> _Gathered:
     bases, factors = {}, {}
     for name in tensor.stored.parameters:
         owner, _, last = name.rpartition(".")
-        module = part_at(model, owner)
+        module: nnx.Module | None = part_at(model, owner)
         if isinstance(module, nnx.LoRA):
             a, b = (
                 gather_parameter("factor", factor.get_value(), tensor.place).astype(np.float32)

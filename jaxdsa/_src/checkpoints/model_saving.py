@@ -172,10 +172,10 @@ class _ModelWriter:
                 seed = seed_of(name, weight.values.read())
                 values = round_stochastically(change.apply(weight.read()), values.dtype, seed)
             self._write(name, values, is_indexer=".indexer." in name)
-        if adapter and (name := next(adapter.unused(), None)):
+        if adapter and (unused := next(adapter.unused(), None)):
             raise ValueError(
-                f"The adapter in {adapter.name} changes {name}, in a part that the model does not "
-                "hold, and it cannot be merged there. For an MTP block, load with mtp=True."
+                f"The adapter in {adapter.name} changes {unused}, in a part that the model does "
+                "not hold, and it cannot be merged there. For an MTP block, load with mtp=True."
             )
 
 

@@ -5,6 +5,7 @@ in a family's code is therefore a bug of ours, and keeps its traceback.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 _NUMBERS = """
@@ -67,10 +68,10 @@ class CheckedFields(dict[str, Any]):
             return None
         return self[name]
 
-    def __or__(self, other: Any) -> "CheckedFields":
+    def __or__(self, other: Mapping[str, Any]) -> "CheckedFields":  # type: ignore[override]
         return CheckedFields({**self, **other})
 
-    def __ror__(self, other: Any) -> "CheckedFields":
+    def __ror__(self, other: Mapping[str, Any]) -> "CheckedFields":  # type: ignore[override]
         return CheckedFields({**other, **self})
 
     def without(self, *names: str) -> "CheckedFields":

@@ -32,7 +32,7 @@ def rope_of(fields: Fields) -> Fields:
 
 
 def rope_type(rope: Fields) -> str:
-    return rope.get("rope_type", rope.get("type", "default"))
+    return rope.get("rope_type") or rope.get("type") or "default"
 
 
 def yarn_of(rope: Fields) -> Yarn | None:

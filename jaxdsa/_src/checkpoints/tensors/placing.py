@@ -76,7 +76,7 @@ class HostShard:
         self.values = memory[start : start + size].view(dtype).reshape(shape)
 
     def put(self, place: Place, entry: np.ndarray) -> None:
-        copy_in_tiles(self.values[(*place, ...)], entry)
+        copy_in_tiles(self.values[place], entry)
 
 
 class DeviceShard:

@@ -94,5 +94,5 @@ def check_finite(tensor: np.ndarray, parameters: Sequence[str]) -> None:
 
 def _is_finite(values: np.ndarray) -> bool:
     if values.dtype == jnp.bfloat16:  # NumPy is several times faster on the bits.
-        return (values.view(np.uint16) & 0x7FFF).max() < 0x7F80
+        return int((values.view(np.uint16) & 0x7FFF).max()) < 0x7F80
     return bool(np.isfinite(values).all())

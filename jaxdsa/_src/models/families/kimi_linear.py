@@ -44,8 +44,11 @@ def delta(fields: Fields, bound: float | None) -> Config:
 
 def _attention(fields: Fields, layer: int) -> Config:
     nested = fields.get("linear_attn_config") or {}
-    is_listed = "kda_layers" in nested and not fields.get("layer_types")
-    if layer + 1 in nested["kda_layers"] if is_listed else is_linear(fields, layer):
+    if "kda_layers" in nested and not fields.get("layer_types"):
+        is_kda = layer + 1 in nested["kda_layers"]  # That list counts from 1.
+    else:
+        is_kda = is_linear(fields, layer)
+    if is_kda:
         return delta(fields, nested.get("gate_lower_bound"))
     check_choice("mla_use_nope", fields.get("mla_use_nope", True), [True])
     return MultiHeadLatentAttentionConfig(**deepseek_v3.latent_sizes(fields), rope_theta=None)

@@ -23,7 +23,9 @@ _EXPERTS = {".mlp.gate.e_": ".mlp.e_", ".mlp.": ".block_sparse_moe."}
 _PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def _is(fields: Fields, layer: int, name: str, choices: tuple[str, str], flags: list[int]) -> bool:
+def _is_second_kind(
+    fields: Fields, layer: int, name: str, choices: tuple[str, str], flags: list[int]
+) -> bool:
     """Whether a layer is of the second kind, by the list of types or else by published flags."""
     if fields.get(name):
         return entry_of(name, fields[name], layer, choices) == choices[1]
@@ -35,12 +37,10 @@ def _is(fields: Fields, layer: int, name: str, choices: tuple[str, str], flags: 
 def _attention(fields: Fields, layer: int) -> Config:
     own = {"qk_norm": "zero_centered", "head_dim": 128, "partial_rotary_factor": 1.0}
     config = llama.attention({"rope_theta": 5e6} | fields, layer, **own)
-    nested, kinds = (
-        fields.get("sparse_attention_config") or {},
-        ("full_attention", "indexed_attention"),
-    )
+    nested = fields.get("sparse_attention_config") or {}
+    kinds = "full_attention", "indexed_attention"
     flags = nested.get("sparse_attention_freq", [0] * (layer + 1))
-    if not _is(fields, layer, "layer_types", kinds, flags):
+    if not _is_second_kind(fields, layer, "layer_types", kinds, flags):
         return config
     fields = fields | {ours: nested[theirs] for theirs, ours in _NESTED.items() if theirs in nested}
     indexer = MaxIndexerConfig(
@@ -59,7 +59,7 @@ def _mlp_or_experts(fields: Fields, layer: int) -> MlpConfig | ExpertsConfig:
     refuse(fields, "router_jitter_noise")
     activation = {name: fields[name] for name in ("swiglu_limit", "swiglu_alpha")}
     flags = fields.get("moe_layer_freq") or [1] * (layer + 1)
-    if not _is(fields, layer, "mlp_layer_types", ("dense", "sparse"), flags):
+    if not _is_second_kind(fields, layer, "mlp_layer_types", ("dense", "sparse"), flags):
         return mlp_of(fields, "dense_intermediate_size").clipped(**activation)
     return ExpertsConfig(
         expert=mlp_of(fields).clipped(**activation),
