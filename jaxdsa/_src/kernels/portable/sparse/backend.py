@@ -26,11 +26,12 @@ from jaxdsa._src.kernels.common.sparse import limits
 from jaxdsa._src.kernels.common.sparse.rotation import Rotation
 from jaxdsa._src.kernels.common.sparse.step import attend_in_splits
 from jaxdsa._src.kernels.common.sparse.targets import BLOCK_TILES, log_targets
-from jaxdsa._src.kernels.common.splits import split_count
+from jaxdsa._src.kernels.common.splits import merge_splits, split_count
 from jaxdsa._src.kernels.common.tiles import BLOCK, TILE, sm_count
 from jaxdsa._src.kernels.portable.scatter import scatter_add_rows
 from jaxdsa._src.kernels.portable.sparse.chunks import Chunk, block_heads
 from jaxdsa._src.kernels.portable.sparse.kv_gradients import add_kv_gradients
+from jaxdsa._src.kernels.portable.sparse.step import attend_tiles
 from jaxdsa._src.kernels.portable.sparse.sums import sum_rows
 from jaxdsa._src.kernels.portable.sparse.weights import compute_ds, online_softmax, recompute_p
 from jaxdsa._src.sequence.rope import rotate_last
@@ -54,13 +55,36 @@ def forward(
     value_dim: int,
 ) -> tuple[jax.Array, jax.Array]:
     batch, tokens, heads, _ = query.shape
-    splits = split_count(batch * pl.cdiv(heads, TILE), most_steps(selection) * TILE, 1)
+    head_groups, tiles = batch * pl.cdiv(heads, TILE), most_steps(selection)
+    if tokens == 1 and head_groups * tiles <= 2 * sm_count():
+        return _short_step(query, kv, selection, sinks, inverse_angles, scale, value_dim)
+    splits = split_count(head_groups, tiles * TILE, 1)
     if tokens == 1 and splits > 1:
         attend = functools.partial(forward, scale=scale, value_dim=value_dim)
         return attend_in_splits(attend, splits, query, kv, selection, sinks, inverse_angles)
     rotation = None if inverse_angles is None else Rotation.of(-inverse_angles, value_dim)
     out, lse, _ = _attend(query, kv, selection, sinks, rotation, scale, value_dim)
     return out, lse
+
+
+def _short_step(
+    query: jax.Array,
+    kv: jax.Array,
+    selection: Selection,
+    sinks: jax.Array,
+    inverse_angles: jax.Array | None,
+    scale: float,
+    value_dim: int,
+) -> tuple[jax.Array, jax.Array]:
+    heads = query.shape[2]
+    padded_heads, dim, padded_value_dim = _padded_sizes(heads, query.shape[3], value_dim)
+    padded = fold_and_pad(query, padded_heads, dim), fold_and_pad(kv, dim)
+    out, lse = attend_tiles(*padded, selection.folded(kv.shape[1]), scale, padded_value_dim)
+    out = out[:, :, :heads, :value_dim].astype(jnp.float32)
+    out, lse = merge_splits(out, lse[:, :, :heads], sinks)
+    if inverse_angles is not None:
+        out = rotate_last(out, -inverse_angles)
+    return out.astype(query.dtype), lse
 
 
 @launches_kernels
