@@ -25,17 +25,21 @@ from jaxdsa._src.kernels.portable.toolkit import (
     launch,
     mma_sum,
     prefetching,
-    shared_memory,
+    stage_count,
     transposed,
 )
-
-_STAGE_BYTES = 2 * 2 * BLOCK * TILE
 
 
 def _multiply(product: experts.Product) -> jax.Array:
     dtype, turned = product.operands[0].dtype, product.turned
     down, across = (size // BLOCK for size in product.shape)
-    stages = 3 if shared_memory() >= 2 * 3 * _STAGE_BYTES else 2  # If two blocks still fit an SM.
+    left_shape = (TILE, BLOCK) if turned[0] else (BLOCK, TILE)
+    right_shape = (BLOCK, TILE) if turned[1] else (TILE, BLOCK)
+
+    def scratch_for(stages: int) -> list[Any]:
+        return [swizzled_smem((stages, *shape), dtype) for shape in (left_shape, right_shape)]
+
+    stages = stage_count(scratch_for, 2, most_blocks=2)
 
     def kernel(operands: list[Ref], table: Ref, out: Ref, lefts: Ref, rights: Ref) -> None:
         row, column = block_coordinates(down, across)
@@ -61,10 +65,8 @@ def _multiply(product: experts.Product) -> jax.Array:
             )
 
     kernel.__name__ = product.name
-    left_shape = (TILE, BLOCK) if turned[0] else (BLOCK, TILE)
-    right_shape = (BLOCK, TILE) if turned[1] else (TILE, BLOCK)
-    scratch = [swizzled_smem((stages, *shape), dtype) for shape in (left_shape, right_shape)]
-    run = launch(kernel, down * across, jax.ShapeDtypeStruct(product.shape, dtype), scratch)
+    out_type = jax.ShapeDtypeStruct(product.shape, dtype)
+    run = launch(kernel, down * across, out_type, scratch_for(stages))
     return run(list(product.operands), product.table)
 
 

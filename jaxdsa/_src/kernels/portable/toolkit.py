@@ -10,23 +10,26 @@ registers of one warpgroup. A mainloop goes like this:
 """
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxdsa._src.base import device
 from jaxdsa._src.kernels.common.compat import Ref
-from jaxdsa._src.kernels.common.launch import pallas_kernel
+from jaxdsa._src.kernels.common.launch import pallas_kernel, round_up
 from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS
 from jaxdsa._src.kernels.portable import ptx
 from jaxdsa._src.kernels.portable.ptx.products import View
 
 LEAST_SHARED_MEMORY = 99 * 1024  # What a block may use on an L4 or an RTX card.
 _TAKEN_BY_MOSAIC = 1024  # It declares one byte, and aligns the kernel's scratch after that.
+_TAKEN_BY_CUDA = 1024  # For each block. An SM has so much more than one block may use.
 
 
 def shared_memory() -> int:
@@ -35,6 +38,42 @@ def shared_memory() -> int:
     if limit := os.environ.get("JAXDSA_SHARED_MEMORY_KB"):
         available = min(available, 1024 * int(limit))
     return available - _TAKEN_BY_MOSAIC
+
+
+def resident_blocks(scratch: Any) -> int:
+    """How many blocks with this scratch fit in the shared memory of an SM."""
+    sizes = (math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in jax.tree.leaves(scratch))
+    size, taken = sum(round_up(x, 1024) for x in sizes), _TAKEN_BY_MOSAIC + _TAKEN_BY_CUDA
+    return (shared_memory() + taken) // (size + taken)
+
+
+def stage_count(scratch_for: Callable[[int], Any], usual: int, most_blocks: int) -> int:
+    """One more than usual on a GPU with over 99 KB, unless an SM would then hold fewer blocks.
+
+    Its registers hold `most_blocks`.
+    """
+    now, then = (min(resident_blocks(scratch_for(n)), most_blocks) for n in (usual, usual + 1))
+    return usual + 1 if shared_memory() > LEAST_SHARED_MEMORY and then == now else usual
+
+
+def warpgroup_count(scratch_for: Callable[[int], Any]) -> int:
+    """Two on a GPU with over 99 KB, if an SM has room for them only when they share tiles."""
+    apart, together = (resident_blocks(scratch_for(n)) for n in (1, 2))
+    return 2 if shared_memory() > LEAST_SHARED_MEMORY and apart == together == 1 else 1
+
+
+def own_part(rows: int) -> pl.Slice:
+    """This warpgroup's equal share of a block's rows."""
+    warpgroups = lax.axis_size("warpgroup")
+    if warpgroups == 1:
+        return pl.Slice(0, rows)
+    return pl.Slice(lax.axis_index("warpgroup") * (rows // warpgroups), rows // warpgroups)
+
+
+def copy_together(source: Ref, first: Any, tile: Ref) -> None:
+    """`ptx.copy_rows`, of which each of the block's warpgroups does its share."""
+    part = own_part(tile.shape[0])
+    ptx.copy_rows(source, first + part.start, tile.at[part])
 
 
 def launch(
