@@ -1,6 +1,6 @@
 """Dense attention's forward pass, as in FlashAttention-2.
 
-A block is one warpgroup, and owns 128 queries of one head, or 64 where heads are wide. It walks
+A warpgroup owns 128 queries of one head, or 64 where heads are wide. A block of one or two walks
 over the tiles of keys that they see. V arrives while S = Q Kᵀ is computed, and the next K during
 the softmax and O += P V, so each needs only one buffer. The matrix units bound it.
 """
@@ -27,7 +27,14 @@ from jaxdsa._src.kernels.common.tiles import (
     swizzled_smem,
 )
 from jaxdsa._src.kernels.portable import ptx
-from jaxdsa._src.kernels.portable.toolkit import launch, mma_sum, transposed
+from jaxdsa._src.kernels.portable.toolkit import (
+    copy_together,
+    launch,
+    mma_sum,
+    own_part,
+    transposed,
+    warpgroup_count,
+)
 from jaxdsa._src.sequence.selection import Ranges
 
 
@@ -60,14 +67,14 @@ class Tiles(NamedTuple):
         queries, value_dim = self.own.shape[0], self.value.shape[1]
 
         def start_key(step: Any) -> None:
-            pl.when(step < steps)(lambda: ptx.copy_rows(key, tile_at(step) * TILE, self.key))
+            pl.when(step < steps)(lambda: copy_together(key, tile_at(step) * TILE, self.key))
 
         def one_step(step: jax.Array, carry: tuple[jax.Array, Softmax]) -> Any:
             (o, softmax), tile = carry, tile_at(step)
             masked = masker(tile)
             ptx.wait_for_copies()
             ptx.sync_block()  # K is here, and nobody reads the last V any more.
-            ptx.copy_rows(value, tile * TILE, self.value)
+            copy_together(value, tile * TILE, self.value)
             s = masked(mma_sum([(self.query, transposed(self.key))]))
 
             ptx.wait_for_copies()
@@ -101,7 +108,12 @@ def attend_ranges(
     """O [N, H, Dv], and the LSE without the sink [H, N]. `sinks` is [B, H]."""
     (tokens, heads, dim), (_, key_heads, value_dim) = query.shape, value.shape
     queries = BLOCK if dim <= 192 and value_dim <= 128 else TILE  # By SMEM, and by registers.
-    group, blocks = heads // key_heads, tokens // queries
+
+    def scratch_for(warpgroups: int) -> list[Tiles]:
+        return [Tiles.scratch(warpgroups * queries, dim, value_dim, query.dtype)]
+
+    warpgroups = warpgroup_count(scratch_for) if queries == TILE else 1
+    group, blocks = heads // key_heads, tokens // (warpgroups * queries)
 
     def dense_attention_forward(
         inputs: list[Ref], schedule: Schedule, sinks: Ref, out: Ref, lse: Ref, tiles: Tiles
@@ -109,9 +121,12 @@ def attend_ranges(
         query, key, value = inputs
         key_head, place, member = block_coordinates(key_heads, blocks, group)
         head = key_head * group + member
-        # An SM holds two blocks, so a wave has twice as many as there are SMs.
-        walk = Walk.of(schedule, place, lax.div(place * group + member, 2), from_end=False)
-        rows = walk.rows(0, queries)
+        # An SM holds two warpgroups, so a wave has twice as many as there are SMs.
+        earlier = lax.div(place * group + member, 2 // warpgroups)
+        walk = Walk.of(schedule, place, earlier, from_end=False)
+        warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else 0
+        rows = walk.rows(warpgroup, queries)
+        tiles = tiles._replace(own=tiles.own.at[own_part(warpgroups * queries)])
 
         ptx.copy_rows(query.at[:, head], rows.start, tiles.query)
         o, (top, total) = tiles.attend(
@@ -119,7 +134,7 @@ def attend_ranges(
             value.at[:, key_head],
             walk.steps,
             walk.tile,
-            lambda tile: walk.masker(tile, TILE, 0, queries),
+            lambda tile: walk.masker(tile, TILE, warpgroup, queries),
             scale,
         )
         store_small(lse.at[head, rows], top / LOG2_E + jnp.log(total))
@@ -131,7 +146,6 @@ def attend_ranges(
         jax.ShapeDtypeStruct((tokens, heads, value_dim), query.dtype),
         jax.ShapeDtypeStruct((heads, tokens), jnp.float32),
     )
-    scratch = [Tiles.scratch(queries, dim, value_dim, query.dtype)]
-    return launch(dense_attention_forward, heads * blocks, out_type, scratch)(
-        [query, key, value], Schedule.of(ranges, TILE, mask, queries), sinks
-    )
+    scratch = scratch_for(warpgroups)
+    run = launch(dense_attention_forward, heads * blocks, out_type, scratch, warpgroups)
+    return run([query, key, value], Schedule.of(ranges, TILE, mask, warpgroups * queries), sinks)
