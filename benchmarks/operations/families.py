@@ -1,9 +1,11 @@
 """The portable kernels beside Hopper's and the XLA path. Whichever comes last checks the others.
 
-python -m benchmarks.operations.families [--xla] [--compile-only] [ROW...]
+python -m benchmarks.operations.families [--xla] [--whole-memory] [--compile-only] [ROW...]
 
 Without `--xla`, only the grouped and decoding rows run the XLA path, unless there is no Hopper.
 Each row compiles in a process of its own. Once all have, they take the GPU in turns.
+The portable kernels get 99 KB of shared memory, or what `JAXDSA_SHARED_MEMORY_KB` says.
+A decoding step is so short that the host may set its pace, so the sum of its kernels is given too.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +23,14 @@ import optax
 
 import jaxdsa
 from benchmarks.common import published_models
-from benchmarks.common.measuring import milliseconds, normal, relative_error, report
+from benchmarks.common.measuring import kernel_times, milliseconds, normal, relative_error, report
 from benchmarks.common.published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
 from benchmarks.models.whole_model import expert_passes
 from benchmarks.operations import causal_attention, indexer, sparse_attention, sparse_mla, xla_path
 from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.ops.implementation import families_here
+from jaxdsa._src.ops.sparse_attention.core import sparse_attention_options
+from jaxdsa._src.sequence.selection import Selection
 
 TOKENS, GROUPED_TOKENS, STEPS = 32_768, 65_536, 32
 
@@ -132,12 +137,35 @@ def dense_step(query, held, implementation):
 
 def sparse_step(query, held, implementation):
     options = {"scale": 0.04, "value_dim": 512, "implementation": implementation}
-    return held, jaxdsa.sparse_mla(query, *held, **options)
+    kv, indices = held
+    query, indices = jax.lax.optimization_barrier((query, indices))  # As if they were new too.
+    return held, jaxdsa.sparse_mla(query, kv, indices, **options)
 
 
-def sparse_cache():
-    indices = jax.random.randint(jax.random.key(0), (8, 1, indexer.TOPK), 0, 131_072)
-    return normal(1, (8, 131_072, 576)), indices
+def sparse_steps(batch):
+    def cache():
+        return normal(1, (batch, 131_072, 576)), random_rows(batch, 1)
+
+    return decoding(sparse_step, (batch, 1, 128, 576), cache)
+
+
+def grouped_step(query, held, implementation):
+    backend = sparse_attention_options(query.dtype, 128, 128, 8, 0.1, implementation, False).backend
+    (key, value, indices), sinks = held, jnp.full(query.shape[::2], -jnp.inf)
+    query, indices = jax.lax.optimization_barrier((query, indices))
+    return held, backend.forward(query, key, value, Selection(indices), sinks, scale=0.1)[0]
+
+
+def grouped_steps(batch):
+    def cache():
+        key, value = (normal(seed, (batch, 131_072, 4, 128)) for seed in (1, 2))
+        return key, value, random_rows(batch, 1, 4)
+
+    return decoding(grouped_step, (batch, 1, 32, 128), cache)
+
+
+def random_rows(*lists):
+    return jax.random.randint(jax.random.key(0), (*lists, indexer.TOPK), 0, 131_072)
 
 
 def selection_step(query, held, implementation):
@@ -167,7 +195,10 @@ ROWS = {
     "dense_step": decoding(
         dense_step, (32, 1, 16, 128), lambda: [normal(n, (32, 4096, 8, 128)) for n in (1, 2)]
     ),
-    "sparse_step": decoding(sparse_step, (8, 1, 128, 576), sparse_cache),
+    "sparse_step_1": sparse_steps(1),
+    "sparse_step_8": sparse_steps(8),
+    "grouped_step_1": grouped_steps(1),
+    "grouped_step_8": grouped_steps(8),
     "topk_step": decoding(selection_step, (8, 1, 64, 128), lambda: normal(1, (8, 131_072, 128))),
     "delta_step": decoding(
         delta_step, (128, 1, 32, 128), lambda: normal(1, (128, 32, 128, 128), jnp.float32)
@@ -176,24 +207,30 @@ ROWS = {
 }
 
 
-def lowered(row, with_xla):
+def lowered(row, options):
     """The program that makes the inputs, and one for each implementation."""
     names = {"portable": "portable"}
     if (best := families_here()[0].name) != "portable":
         names[best] = "mosaic_gpu"
-    if with_xla or row.with_xla or len(names) == 1:
+    if options.xla or row.with_xla or len(names) == 1:
         names["xla"] = "xla"
     make, donated = jax.jit(row.inputs).trace(), (0,) if row.updates_first_input else ()
-    programs = {}
-    for name, implementation in names.items():
+
+    def lower(implementation):
         function = functools.partial(row.function, implementation=implementation)
         traced = jax.jit(function, donate_argnums=donated).trace(*make.out_info)
-        programs[name] = traced.lower(lowering_platforms=("cuda",))
+        return traced.lower(lowering_platforms=("cuda",))
+
+    programs = {name: lower(implementation) for name, implementation in names.items()}
+    if options.whole_memory and not (row.with_xla or row.updates_first_input):
+        jax.clear_caches()  # The kernels' traces hold their tiles.
+        with mock.patch.dict(os.environ, JAXDSA_SHARED_MEMORY_KB=""):
+            programs["whole memory"] = lower("portable")
     return make.lower(lowering_platforms=("cuda",)), programs
 
 
-def compiled(row, with_xla):
-    make, programs = lowered(row, with_xla)
+def compiled(row, options):
+    make, programs = lowered(row, options)
     results = programs["portable"].out_info
     results = results[1] if row.updates_first_input else results
     compare = jax.jit(functools.partial(jax.tree.map, relative_error))
@@ -214,21 +251,26 @@ def results_and_time(row, program, inputs, samples):
 
 
 def measure(name, make, programs, compare):
-    order = [x for x in ("portable", "hopper", "xla") if x in programs]
-    found = {}
+    order = [x for x in ("portable", "whole memory", "hopper", "xla") if x in programs]
+    row, found = ROWS[name], {}
     for x in order:
-        found[x] = results_and_time(ROWS[name], programs[x], make(), 1 if x == "xla" else 3)
+        samples = 1 if x == "xla" and row.steps == 1 else 3
+        found[x] = results_and_time(row, programs[x], make(), samples)
     errors = [compare(results, found[order[-1]][0]) for results, _ in found.values()]
     error = np.max(jax.device_get(jax.tree.leaves(errors)))
     times = "".join(f"{x} {time:8.3f} ms   " for x, (_, time) in found.items())
     report(name, f"{times}error {error:.1e}")
     if not error < TWO_RUNS_TOLERANCE:
         raise SystemExit(f"{name} is wrong.")
+    if row.steps > 1:
+        inputs = jax.block_until_ready(make())
+        sums = {x: sum(time for _, time in kernel_times(programs[x], *inputs)) for x in order}
+        report("  kernels alone", "".join(f"{x} {sums[x] / row.steps:8.3f} ms   " for x in order))
 
 
-def run_row(name, with_xla, has_compiled, has_turn):
+def run_row(name, options, has_compiled, has_turn):
     try:
-        programs = compiled(ROWS[name], with_xla)
+        programs = compiled(ROWS[name], options)
     finally:
         has_compiled.set()
     if has_turn is not None:
@@ -240,6 +282,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--xla", action="store_true", help="run the XLA path in every row")
+    parser.add_argument(
+        "--whole-memory",
+        action="store_true",
+        help="in the rows up to `experts`, also give the portable kernels all of the shared memory",
+    )
     parser.add_argument("--compile-only", action="store_true", help="fill JAX's compilation cache")
     options, context, started = parser.parse_args(), multiprocessing.get_context("spawn"), []
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -247,7 +294,7 @@ def main():
     os.environ.setdefault("JAXDSA_SHARED_MEMORY_KB", "99")
     for name in options.rows or ROWS:
         has_compiled, has_turn = context.Event(), context.Event()
-        arguments = name, options.xla, has_compiled, None if options.compile_only else has_turn
+        arguments = name, options, has_compiled, None if options.compile_only else has_turn
         started.append((context.Process(target=run_row, args=arguments), has_compiled, has_turn))
         started[-1][0].start()
     for process, has_compiled, _ in started:
