@@ -1,5 +1,7 @@
 """Inputs and checks for `sparse_attention`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import numpy as np
 import jaxdsa
 from jaxdsa import reference
 from jaxdsa._src.ops.indexer_topk.core import topk_options
+from jaxdsa._src.ops.sparse_attention.core import sparse_attention_options
+from jaxdsa._src.sequence.blocks import rows_of_blocks
 from tests.support import assert_close, in_float64, normal, whole_numbers, with_gradients
 
 
@@ -36,6 +40,29 @@ def check_grouped(path, case, block_size=1, tail=False, **ours):
     got = jax.device_get(jax.jit(run)(*case))
     assert_close(got, in_float64(grouped_attention(reference, **options), *case), path.tolerance)
     return got
+
+
+def check_grouped_step(path, batch, heads, widths, size, slots):
+    """Against the XLA path. Of several queries, the last has no keys, and holds NaN."""
+    (all_heads, key_heads), (dim, value_dim), rows = heads, widths, 333
+    shapes = (1, all_heads, dim), (rows, key_heads, dim), (rows, key_heads, value_dim)
+    query, key, value = (normal(n, batch, *x, dtype=path.dtype) for n, x in enumerate(shapes))
+    shape = batch, 1, key_heads, slots
+    indices = np.random.default_rng(3).integers(-1, rows // size + 1, shape, np.int32)
+    indices[:, :, 0, : slots // 2] = -1
+    stop = np.full((batch, 1), rows, np.int32)
+    if batch > 1:
+        query[-1], stop[-1] = np.nan, 0
+    selection = rows_of_blocks(indices, (0 * stop, stop), (0 * stop, stop // size), size, True)
+    given = query, key, value, selection, 4 + normal(4, batch, all_heads)
+
+    def forward(implementation):
+        sizes = *widths, all_heads // key_heads
+        backend = sparse_attention_options(path.dtype, *sizes, 0.1, implementation, False).backend
+        return functools.partial(backend.forward, scale=0.1)
+
+    got = jax.jit(forward(path.implementation))(*given)
+    assert_close(got, in_float64(forward("xla"), *given), path.tolerance)
 
 
 def check_block_maxima(path, queries, blocks, size, dim, topk=3):

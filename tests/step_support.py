@@ -1,5 +1,7 @@
 """One query a row, against the reference. `size` multiplies the rows' lengths."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -60,6 +62,25 @@ def latent(path, size):
 def sparse(path, size):
     inputs, indices, cotangent, options = attention_case(path, 1, 3, 200 * size + 1)
     check_attention(path, inputs, indices, cotangent, with_rotation(options, indices, 4))
+
+
+def mixed(path, size, batch=2, heads=3, widths=(72, 40)):
+    """A list and a range, against the XLA path. The last query has no keys, and holds NaN."""
+    (rows, slots, longest), (dim, value_dim) = (int(n * size) for n in (90, 50, 40)), widths
+    query = normal(0, batch, 1, heads, dim, dtype=path.dtype)
+    indices = np.random.default_rng(0).integers(-9, rows + 9, (batch, 1, slots), np.int32)
+    start, stop = np.full((2, batch, 1), [[[7]], [[4 + longest]]], np.int32)
+    query[-1], indices[-1], stop[-1] = np.nan, -1, 7
+    selection = Selection(indices, ((start, stop),), longest_ranges=(longest,))
+    given = query, normal(1, batch, rows, dim, dtype=path.dtype), selection
+    given += 4 + normal(2, batch, heads), normal(3, batch, 1, 4)
+
+    def forward(implementation):
+        backend = sparse_mla_options(path.dtype, *widths, 0.1, implementation, False).backend
+        return functools.partial(backend.forward, scale=0.1, value_dim=value_dim)
+
+    got = jax.jit(forward(path.implementation))(*given)
+    assert_close(got, in_float64(forward("xla"), *given), path.tolerance)
 
 
 def topk(path, size, count=70, heads=3, dim=8):

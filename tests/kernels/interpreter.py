@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 
 from jaxdsa._src.base import device
+from tests.kernels.targets import SHARED_MEMORY_KB
 
 
 def helpers(module):
@@ -29,8 +30,9 @@ def interpreting(capability="8.9"):
     from tests.kernels.sm90 import twins as hopper_twins
 
     pairs = (shared_ptx, shared_twins), (portable_ptx, portable_twins), (hopper_ptx, hopper_twins)
+    shared_memory = 1024 * SHARED_MEMORY_KB[capability]
     # With two SMs, persistent blocks take several work tiles even on small inputs.
-    gpu = device.Device("gpu", "an interpreted GPU", capability, 2)
+    gpu = device.Device("gpu", "an interpreted GPU", capability, 2, shared_memory)
     with contextlib.ExitStack() as stack:
         for ptx, twins in pairs:
             assert helpers(ptx).keys() == helpers(twins).keys()

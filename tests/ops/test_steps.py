@@ -8,7 +8,8 @@ import pytest
 
 import jaxdsa
 from tests import step_support as steps
-from tests.support import KERNELS, index_case
+from tests.grouped_support import check_grouped_step
+from tests.support import KERNELS, PORTABLE, index_case
 
 
 @pytest.mark.slow
@@ -27,6 +28,16 @@ def test_published_heads(heads, widths):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "batch", "heads", "widths"),
+    [(20, 2, 128, (576, 512)), (3, 3, 70, (300, 250)), (1, 2, 3, (72, 40)), (20, 16, 3, (72, 40))],
+)
+def test_a_portable_step_of_sparse_mla(size, batch, heads, widths):
+    """The last has too many tiles for the GPU to take them all at once."""
+    steps.mixed(PORTABLE, size, batch, heads, widths)
+
+
+@pytest.mark.gpu
 def test_a_published_indexer():
     steps.topk(KERNELS, 7, 2048, 64, 128)
 
@@ -37,3 +48,12 @@ def test_a_step_in_fp8_selects_as_two_queries_do():
     select = jax.jit(functools.partial(jaxdsa.indexer_topk, topk=2048, fp8=True))
     alone, both = select(query[:, 1:], key, weights[:, 1:]), select(query, key, weights)
     assert np.mean([np.isin(x[0], y[1]) for x, y in zip(alone, both, strict=True)]) > 0.999
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "heads", "widths", "size", "slots"),
+    [(1, (32, 4), (128, 128), 1, 2048), (9, (6, 2), (72, 136), 4, 300)],
+)
+def test_a_portable_step_of_grouped_heads(batch, heads, widths, size, slots):
+    check_grouped_step(PORTABLE, batch, heads, widths, size, slots)

@@ -10,7 +10,7 @@ from jaxdsa import reference
 from jaxdsa._src.ops.sparse_mla import xla
 from jaxdsa._src.sequence.selection import Selection
 from tests import step_support as steps
-from tests.grouped_support import check_grouped, grouped_case
+from tests.grouped_support import check_grouped, check_grouped_step, grouped_case
 from tests.kernels.interpreter import interpreting
 from tests.ops.test_found_on_the_way import check_targets
 from tests.support import (
@@ -69,6 +69,11 @@ def test_a_decoding_step():
     steps.latent(PORTABLE, 1)
 
 
+@pytest.mark.parametrize(("size", "heads", "widths"), [(1, 3, (300, 250)), (0.5, 70, (72, 40))])
+def test_a_short_decoding_step(size, heads, widths):
+    steps.mixed(PORTABLE, size, 2, heads, widths)
+
+
 @pytest.mark.parametrize(
     ("lengths", "heads", "widths", "size", "slots", "repeatable"),
     [([3, -1], (6, 2), (72, 64), 1, 70, False), ([5], (17, 1), (256, 64), 4, 1, True)],
@@ -76,3 +81,10 @@ def test_a_decoding_step():
 def test_grouped_attention(lengths, heads, widths, size, slots, repeatable):
     case = grouped_case(PORTABLE, segments(lengths), heads, widths, size, slots)
     check_grouped(PORTABLE, case, size, True, repeatable=repeatable)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "size", "slots"), [(1, (6, 2), 1, 200), (2, (3, 1), 4, 20)]
+)
+def test_a_grouped_decoding_step(batch, heads, size, slots):
+    check_grouped_step(PORTABLE, batch, heads, (72, 40), size, slots)

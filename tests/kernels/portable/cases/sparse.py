@@ -30,6 +30,11 @@ def targets():
     return jax.jit(functools.partial(backend.forward_with_targets, **options)), (query, kv, indices)
 
 
+def step():
+    (query, kv, _), indices, _, options = attention_case(PORTABLE, 1, 128, 130, (576, 512))
+    return functools.partial(jaxdsa.sparse_mla, **options), (query, kv, indices)
+
+
 def grouped(path, heads, widths, **options):
     case = grouped_case(path, segments([5]), heads, widths, 1, 70)
     return grouped_attention(jaxdsa, **options), case
@@ -38,5 +43,6 @@ def grouped(path, heads, widths, **options):
 CASES = {
     "latent": lambda: latent(PORTABLE, 128, (576, 512), pairs=32),
     "targets": targets,
+    "step": step,
     "grouped": lambda: grouped(PORTABLE_FP16, (32, 1), (256, 256), repeatable=True),
 }
