@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import threading
 import time
@@ -31,10 +32,16 @@ def failing(tmp_path, monkeypatch):
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            revision, name = self.path.split("/")[-2:]
+            revision, name = re.search(r"/(?:resolve|tree)/(\w+)/([^?]*)", self.path).groups()
             file = tmp_path / revision / name
-            status = statuses.get(name, 200 if file.is_file() else 404)
-            content = file.read_bytes() if status == 200 else b""
+            status = statuses.get(name, 200 if file.exists() else 404)
+            content = b""
+            if status == 200 and file.is_dir():
+                entry = {"type": "file", "size": 1, "oid": "0"}
+                listed = [entry | {"path": f"{name}/{x.name}"} for x in file.iterdir()]
+                content = json.dumps(listed).encode()
+            elif status == 200:
+                content = file.read_bytes()
             self.send_response(status)
             self.send_header("X-Repo-Commit", COMMITS.get(revision, revision))
             self.send_header("ETag", hashlib.sha1(content).hexdigest())
@@ -103,8 +110,11 @@ def test_a_model_and_its_adapter_by_name_and_then_offline(failing, tmp_path, mon
         shutil.rmtree(tmp_path / commit)
     shutil.copytree(folder, tmp_path / COMMITS["main"])
     (tmp_path / "main/tokenizer.json").write_text("{}")
+    (tmp_path / "main/additional_chat_templates").mkdir()
+    (tmp_path / "main/additional_chat_templates/rag.jinja").write_text("documents")
     adapted = with_adapters(load_model("someone/model"), 2)
     save_adapter(adapted, tmp_path / COMMITS["tuned"])
+    assert (tmp_path / "tuned/additional_chat_templates/rag.jinja").read_text() == "documents"
     config = json.loads((tmp_path / "tuned/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("someone/model", "a" * 40)
     want = jax.tree.leaves(load_model("someone/adapter", revision="tuned"))

@@ -100,13 +100,13 @@ class HubFolder:
         return self.path / name
 
     def names_in(self, subfolder: str) -> list[str]:
-        from huggingface_hub import list_repo_tree
+        from huggingface_hub import HfApi
 
         if is_offline():
             return _names_on_disk(self.path, subfolder)
         try:
             return sorted(
-                x.path for x in list_repo_tree(self.name, subfolder, revision=self.commit)
+                x.path for x in HfApi().list_repo_tree(self.name, subfolder, revision=self.commit)
             )
         except Exception as error:  # Each version of the client has its own errors of connection.
             if _is_absent(error):
