@@ -1,6 +1,7 @@
 """For each PTX helper, a small kernel around it, and its array twin on the same input."""
 
 import functools
+import types
 from unittest import mock
 
 import jax
@@ -147,7 +148,8 @@ def row_sums(stored):
     def on_arrays(helper, start, ids, terms):
         return written(lambda ref: helper(ref, ids, 64, terms), start)
 
-    return lambda: both_steps(ptx, in_kernel), lambda: both_steps(twins, on_arrays)
+    all_twins = types.SimpleNamespace(**vars(shared_twins) | vars(twins))
+    return lambda: both_steps(ptx, in_kernel), lambda: both_steps(all_twins, on_arrays)
 
 
 def counter():

@@ -49,7 +49,7 @@ def test_a_helper_equals_its_twin(case):
         np.testing.assert_array_equal(np.float64(got), np.float64(want), strict=True)
 
 
-def test_every_helper_is_in_a_case_that_lowers(monkeypatch):
+def test_every_helper_is_in_a_case_that_lowers_and_has_a_twin(monkeypatch):
     from jaxdsa._src.kernels.sm90 import ptx
 
     unused = {name for name in ptx.__all__ if inspect.isfunction(getattr(ptx, name))}
@@ -60,8 +60,10 @@ def test_every_helper_is_in_a_case_that_lowers(monkeypatch):
     for name in unused:
         monkeypatch.setattr(ptx, name, noting(name, getattr(ptx, name)))
     for case in CASES:
-        ours, _ = kernel_and_twin(*case)
+        ours, twin = kernel_and_twin(*case)
         with as_if_on():
-            text = jax.jit(ours).trace().lower(lowering_platforms=("cuda",)).as_text()
-        assert re.search("custom_call @mosaic_gpu", text)
+            lowered = jax.jit(ours).trace().lower(lowering_platforms=("cuda",))
+        assert re.search("custom_call @mosaic_gpu", lowered.as_text())
+        got, want = (jax.tree.leaves(x) for x in (lowered.out_info, twin()))
+        assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
     assert not unused
