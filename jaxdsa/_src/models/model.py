@@ -18,7 +18,6 @@ from jaxdsa._src.models.blocks import (
     BlockAux,
     Choices,
     Packing,
-    Remat,
     Stack,
     new_connection,
     new_norm,
@@ -34,6 +33,7 @@ from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.models.decoder import Decoder, ModelCache
 from jaxdsa._src.models.ends import Ends, Targets
 from jaxdsa._src.models.mtp import MtpDepth
+from jaxdsa._src.models.remat import POLICIES, Remat
 from jaxdsa._src.models.sharding import ParameterAxes
 from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.positions import positions_to_rows
@@ -91,7 +91,8 @@ class LanguageModel(nnx.Module):
 
     Attributes:
       remat: You may change it. If True, the backward pass recomputes each block from its input,
-        under `remat_policy`. If `"all"`, it attends again too, and keeps half as much.
+        under `remat_policy`. If `"all"`, it attends again too, and keeps half as much. `"mlp"`
+        keeps the attention's projections as well, and `"elementwise"` also those of the MLP.
     """
 
     def __init__(self, config: ModelConfig, options: ModelOptions, *, rngs: nnx.Rngs) -> None:
@@ -229,7 +230,7 @@ class LanguageModel(nnx.Module):
         where: jax.Array | None = None,
     ) -> _Pass:
         config, cp, ends = self.config, self.options.cp, self.ends(self.options.cp)
-        check_choice("remat", self.remat, (True, False, "all"))
+        check_choice("remat", self.remat, (False, *POLICIES))
         tokens, segment_ids = ends.checked(tokens, segment_ids)
         if where is not None:
             _check_where(where, tokens)

@@ -15,8 +15,8 @@ from jaxdsa._src.checkpoints.runs.settings import CUSTOM, Progress, Settings
 from jaxdsa._src.data.dataset import Cursor
 from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
-from jaxdsa._src.models.blocks import Remat
 from jaxdsa._src.models.model import ModelOptions
+from jaxdsa._src.models.remat import Remat
 from jaxdsa._src.ops.implementation import Implementation, choose
 from jaxdsa._src.training import devices, resuming
 from jaxdsa._src.training.batches import Feeder
@@ -30,7 +30,13 @@ from jaxdsa._src.training.options import flag_of
 from jaxdsa._src.training.settings import fitted_to_data, fitted_to_devices, settings_for
 from jaxdsa._src.training.step import TrainingStep
 
-REMAT: dict[str, Remat] = {"none": False, "blocks": True, "all": "all"}
+REMAT: dict[str, Remat] = {
+    "none": False,
+    "elementwise": "elementwise",
+    "mlp": "mlp",
+    "blocks": True,
+    "all": "all",
+}
 
 _OF_THE_BUILT_IN_OPTIMIZERS = (
     *("optimizer", "learning_rate", "indexer_learning_rate"),

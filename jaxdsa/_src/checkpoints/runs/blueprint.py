@@ -14,10 +14,10 @@ from jaxdsa._src.checkpoints.source import Source
 from jaxdsa._src.checkpoints.stored_model import StoredModel
 from jaxdsa._src.layers.attention.base import Stage, indexer_parameters
 from jaxdsa._src.models.arrays import arrays_of
-from jaxdsa._src.models.blocks import Remat
 from jaxdsa._src.models.config import ModelConfig
 from jaxdsa._src.models.lora import USUAL_TARGETS, add_lora
 from jaxdsa._src.models.model import LanguageModel, ModelOptions
+from jaxdsa._src.models.remat import Remat
 
 Arrays = dict[str, jax.Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
