@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from jaxdsa import plot
 from jaxdsa._src.commands.cli import main
+from jaxdsa._src.models import auto_remat
 from jaxdsa._src.training import trainer
 from jaxdsa._src.training.costs import memory
 from jaxdsa._src.training.optimizer import _rounded_at_random
@@ -97,6 +98,26 @@ def test_adapters_learn_are_all_that_is_stored_and_merge(data, llama, tmp_path, 
 def test_micro_batches_and_devices_change_no_update(data, llama, alone, tmp_path, options):
     train(data, "--from", llama, *SIZES, "--steps", 12, "--out", tmp_path, *options)
     assert_same_metrics(metrics(tmp_path), alone, 1e-4)
+
+
+@slow
+def test_auto_remat_says_what_it_chose_and_a_restart_does_not_search(
+    data, llama, alone, tmp_path, monkeypatch, capsys
+):
+    plans = []
+
+    def planned_bytes(_):
+        plans.append(10**9 if not plans else 10**7)
+        return plans[-1]
+
+    monkeypatch.setattr(auto_remat, "_WIDEST_WITHOUT_GAIN", 0)
+    monkeypatch.setattr(auto_remat, "planned_bytes", planned_bytes)
+    monkeypatch.setattr(memory, "memory_limit", lambda _: int((10**9 - 1) / 0.85))
+    for steps, compiled in (12, 2), (13, 3):
+        train(data, "--from", llama, *SIZES, "--steps", steps, "--out", tmp_path)
+        assert "with --remat mlp" in capsys.readouterr().out and len(plans) == compiled
+        if steps == 12:
+            assert_same_metrics(metrics(tmp_path), alone, 1e-4)
 
 
 @slow
@@ -243,7 +264,7 @@ def test_updates_below_the_last_bit_of_bfloat16_count_on_average():
     ("room", "message"),
     [
         (10**5, "Weights, gradients and the optimiser need .* --fsdp .* --lora"),
-        pytest.param(10**6, "A step needs .* Try --accumulate 8, or --remat all", marks=slow),
+        pytest.param(10**6, "A step needs .* Try --accumulate 8, or more devices", marks=slow),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused(data, llama, monkeypatch, room, message):

@@ -6,26 +6,25 @@ import os
 import jax
 
 from jaxdsa._src.checkpoints.runs.settings import Settings
+from jaxdsa._src.models.auto_remat import memory_limit
 
 
 def capacity(mesh: jax.sharding.Mesh) -> int:
     """In bytes, of one device. Those of a CPU share the host's memory."""
-    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+    if limit := memory_limit(mesh.local_devices[0]):
         return limit
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
+
+
+def is_reserved(mesh: jax.sharding.Mesh) -> bool:
+    """Whether the capacity is ours to fill. A host's memory serves other programs too."""
+    return memory_limit(mesh.local_devices[0]) is not None
 
 
 def held_bytes(shapes: object) -> int:
     """On each device."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def planned_bytes(program: jax.stages.Compiled) -> int:
-    plan = program.memory_analysis()
-    assert plan is not None
-    fresh = plan.output_size_in_bytes - plan.alias_size_in_bytes
-    return plan.argument_size_in_bytes + fresh + plan.temp_size_in_bytes
 
 
 def in_words(size: int) -> str:
