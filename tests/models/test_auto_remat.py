@@ -7,12 +7,13 @@ from flax import nnx
 from jaxdsa._src.models import auto_remat as module
 from jaxdsa.nnx import auto_remat, new_model
 from tests.models.configs import TOKENS, tiny_model, write_config
+from tests.support import as_if_on
 
 GB = 10**9
 # Qwen3-1.7B's widths. At 16,384 tokens its inputs take 1.9 GB, and its products 5.6 and 11.3.
 WIDE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "head_dim": 128}
 WIDE |= {"num_attention_heads": 16, "num_key_value_heads": 8}
-PLANS = {"elementwise": 55, "mlp": 44, True: 38, "all": 36}
+PLANS = {"elementwise": 55, "mlp": 44, True: 38, "all": 36, "offload": 34}
 
 
 def levels_tried(folder, room, tokens=16_384, family="qwen3", **changes):
@@ -48,6 +49,12 @@ def test_no_products_are_tried_for_a_long_row_or_a_narrow_model(tmp_path):
     assert levels_tried(tmp_path, 76, tokens=200_000) == [True]
     assert levels_tried(tmp_path, 76, hidden_size=1024) == [True]
     assert levels_tried(tmp_path, 76, family="qwen3_5_text", layer_types=None) == [True]
+
+
+def test_a_gpu_offloads_only_if_nothing_else_fits(tmp_path):
+    with as_if_on():
+        assert levels_tried(tmp_path, 36)[-1] == "all"
+        assert levels_tried(tmp_path, 35)[-2:] == ["all", "offload"]
 
 
 def test_a_step_that_never_fits_is_refused(tmp_path):

@@ -98,6 +98,15 @@ def test_a_level_keeps_each_product_once_and_nothing_else(tmp_path, adapted):
     assert elementwise - mlp == 2 * (56 + narrow)
 
 
+def test_offloading_keeps_the_inputs_on_the_host_and_nothing_else(tmp_path):
+    model = abstract_llama(tmp_path)
+    model.remat = "offload"
+    traced = run.trace(model, TOKENS, IDS)
+    made = [y.aval for step in traced.jaxpr.eqns for y in step.outvars]
+    kept = [x for x in made if x.shape[:4] == (1, 3, *IDS.shape)]
+    assert [x.memory_space for x in kept] == [jax.memory.Space.Host]
+
+
 def test_without_remat_no_state_is_kept_in_float32(tmp_path):
     model = abstract_llama(tmp_path, dtype="bfloat16")
     kept = kept_by_three_layers(model, False)

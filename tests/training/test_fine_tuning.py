@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -271,6 +272,21 @@ def test_a_run_that_cannot_fit_is_refused(data, llama, monkeypatch, room, messag
     monkeypatch.setattr(memory, "capacity", lambda _: room)
     with pytest.raises(SystemExit, match=message):
         train(data, "--from", llama, *SIZES)
+
+
+def test_what_the_host_cannot_hold_is_refused(monkeypatch):
+    def check(gibibytes):
+        plan = types.SimpleNamespace(host_temp_size_in_bytes=gibibytes * 2**30)
+        memory.check_offloaded_fits(types.SimpleNamespace(memory_analysis=lambda: plan), None)
+
+    monkeypatch.setattr(memory, "_share_of_the_host", lambda _: 100 * 2**30)
+    monkeypatch.delenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
+    with pytest.raises(ValueError, match="Set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=100"):
+        check(65)
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "500")
+    check(65)
+    with pytest.raises(ValueError, match=r"whose share is 107\.4 GB"):
+        check(101)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxdsa._src.base.checks import check_integer
+from jaxdsa._src.base.device import target_device
 from jaxdsa._src.models.model import LanguageModel, check_is_model
 from jaxdsa._src.models.remat import POLICIES, Remat, keeps_products, kept_projections
 
@@ -69,7 +70,10 @@ def levels_for(model: LanguageModel) -> list[Remat]:
     """Those worth trying, from the least recomputation to the most."""
     copies = 2 if any(len(stack.blocks) > 1 for stack in model.stacks) else 1
     gains = model.config.hidden_size > copies * _WIDEST_WITHOUT_GAIN
-    return [level for level in POLICIES if gains or not keeps_products(level)]
+    levels = [level for level in POLICIES if gains or not keeps_products(level)]
+    if not target_device().is_gpu:  # Its memory is the host's already.
+        levels.remove("offload")
+    return levels
 
 
 def first_that_fits(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxdsa._src.layers.common.cache import Cache, Cached
 from jaxdsa._src.layers.common.layer import AttentionAux
@@ -22,7 +23,7 @@ from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa._src.models.config import BlockConfig, BlockRun, ModelConfig
 from jaxdsa._src.models.remat import POLICIES, Remat, keeps_products, ready_to_keep_products
 from jaxdsa._src.ops.implementation import Implementation
-from jaxdsa._src.ops.remat import keeping_products
+from jaxdsa._src.ops.remat import BLOCK_INPUT, keeping_products
 from jaxdsa._src.parallel.context import ContextParallel
 
 
@@ -187,6 +188,8 @@ class Stack(nnx.Module):
         def call(
             block: Block, x: jax.Array, packing: Packing, choices: Choices
         ) -> tuple[jax.Array, BlockAux]:
+            if remat == "offload":
+                x = checkpoint_name(x, BLOCK_INPUT)
             return place(block)(x, packing, choices)
 
         # The checkpoint's barrier makes the backward pass copy all that a layer has kept out of

@@ -7,17 +7,18 @@ import jax
 from flax import nnx
 
 from jaxdsa._src.layers.common.projection import Adapter, Projection
-from jaxdsa._src.ops.remat import Policy, keep_choices, keep_products, remat_policy
+from jaxdsa._src.ops.remat import Policy, keep_choices, keep_products, offload_inputs, remat_policy
 
 Block = TypeVar("Block", bound=nnx.Module)
 
-Remat = bool | Literal["elementwise", "mlp", "all"]
-# Each level recomputes more than the one before it. False has no policy.
+Remat = bool | Literal["elementwise", "mlp", "all", "offload"]
+# Each level keeps less on the device than the one before it. False has no policy.
 POLICIES: dict[Remat, Policy] = {
     "elementwise": keep_products,
     "mlp": keep_products,
     True: remat_policy,
     "all": keep_choices,
+    "offload": offload_inputs,
 }
 
 

@@ -15,11 +15,18 @@ LOSS_RESIDUAL = "jaxdsa_indexer_loss_residual"
 ENTERING_STATES = "jaxdsa_entering_states"
 ROUTES = "jaxdsa_routes"
 PRODUCT = "jaxdsa_product"
+BLOCK_INPUT = "jaxdsa_block_input"
 
 _SMALL = INDICES, LOSS_RESIDUAL, ENTERING_STATES, ROUTES
 keep_choices = jax.checkpoint_policies.save_only_these_names(*_SMALL)
 _keep_named = jax.checkpoint_policies.save_only_these_names(*_SMALL, OUTPUT, LSE)
 keep_products = jax.checkpoint_policies.save_only_these_names(*_SMALL, OUTPUT, LSE, PRODUCT)
+offload_inputs = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=_SMALL,
+    names_which_can_be_offloaded=[BLOCK_INPUT],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 
 
 def kept_product(product: jax.Array) -> jax.Array:

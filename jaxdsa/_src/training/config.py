@@ -25,7 +25,7 @@ from jaxdsa._src.training.options import (
 )
 
 FloatName = Literal["float32", "bfloat16", "float16"]
-RematName = Literal["auto", "none", "elementwise", "mlp", "blocks", "all"]
+RematName = Literal["auto", "none", "elementwise", "mlp", "blocks", "all", "offload"]
 
 
 def _under(heading: str) -> Parameter:
@@ -154,7 +154,7 @@ class Config:
     exchange: Annotated[ExchangeName, _DEVICES] = "ring"
     """How they pass keys to each other."""
     remat: Annotated[RematName | None, _DEVICES] = None
-    """What is recomputed, from none to all. Default with --from: auto, the least that fits."""
+    """What is recomputed, from none on. Default with --from: auto, the least that fits."""
     implementation: Annotated[Implementation | None, _DEVICES] = None
     """Default: the kernels, where they run."""
     dtype: Annotated[FloatName | None, _DEVICES] = None

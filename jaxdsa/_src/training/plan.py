@@ -36,6 +36,7 @@ REMAT: dict[str, Remat] = {
     "mlp": "mlp",
     "blocks": True,
     "all": "all",
+    "offload": "offload",
 }
 
 _OF_THE_BUILT_IN_OPTIMIZERS = (

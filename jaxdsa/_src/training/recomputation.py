@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import jax
+
 from jaxdsa._src.layers.attention.base import Stage
 from jaxdsa._src.models import auto_remat
 from jaxdsa._src.models.remat import Remat, keeps_products
@@ -26,9 +28,12 @@ def fitted_steps(plan: TrainingPlan) -> FittedSteps:
     circumstances = f"{plan.setup}, {plan.micro_batches} x {rows} rows in {memory.in_words(room)}"
 
     def planned_at(level: Remat) -> int:
-        tried[level] = steps = plan.steps(level)
-        left = [step for stage, step in steps.items() if plan.steps_done < stages[stage][-1]]
-        return max((auto_remat.planned_bytes(step.program) for step in left), default=0)
+        tried[level] = plan.steps(level)
+        return max(map(auto_remat.planned_bytes, programs_at(level)), default=0)
+
+    def programs_at(level: Remat) -> list[jax.stages.Compiled]:
+        steps = tried[level].items()
+        return [step.program for stage, step in steps if plan.steps_done < stages[stage][-1]]
 
     level, planned = auto_remat.first_that_fits(
         _levels(plan, circumstances),
@@ -40,6 +45,9 @@ def fitted_steps(plan: TrainingPlan) -> FittedSteps:
     )
     name = next(name for name, value in REMAT.items() if value == level)
     memory.check_step_fits(planned, room, rows, plan.micro_batches, name)
+    if level == "offload":
+        for program in programs_at(level):
+            memory.check_offloaded_fits(program, plan.mesh)
     chosen = {circumstances: name} if plan.remat == "auto" else {}
     return FittedSteps(tried[level], name, planned, chosen)
 

@@ -26,6 +26,8 @@ Leaf = TypeVar("Leaf")
 
 # Products go to cuBLAS: trying XLA's own kernels for each doubles the wait for the first step.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# XLA counts what lies on the host as the device's, and would recompute more to make room for it.
+_WHEN_OFFLOADING = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class StepReport(NamedTuple):
@@ -60,6 +62,8 @@ class TrainingStep:
         shardings = _shardings(learning), _shardings(self.state_shapes), whole
         step = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=shardings)
         lowered = step.lower(learning, self.state_shapes, frozen, self._batch_shapes)
+        if self._remat == "offload":
+            return lowered.compile(_COMPILER_OPTIONS | _WHEN_OFFLOADING)
         return lowered.compile(_COMPILER_OPTIONS)
 
     def first_state(self, arrays: Arrays) -> State:
