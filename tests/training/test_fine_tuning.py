@@ -115,7 +115,7 @@ def test_auto_remat_says_what_it_chose_and_a_restart_does_not_search(
     monkeypatch.setattr(auto_remat, "planned_bytes", planned_bytes)
     monkeypatch.setattr(memory, "memory_limit", lambda _: int((10**9 - 1) / 0.85))
     for steps, compiled in (12, 2), (13, 3):
-        train(data, "--from", llama, *SIZES, "--steps", steps, "--out", tmp_path)
+        train(data, "--from", llama, *SIZES, "--steps", steps, "--out", tmp_path, "--remat", "auto")
         assert "with --remat mlp" in capsys.readouterr().out and len(plans) == compiled
         if steps == 12:
             assert_same_metrics(metrics(tmp_path), alone, 1e-4)
@@ -265,7 +265,7 @@ def test_updates_below_the_last_bit_of_bfloat16_count_on_average():
     ("room", "message"),
     [
         (10**5, "Weights, gradients and the optimiser need .* --fsdp .* --lora"),
-        pytest.param(10**6, "A step needs .* Try --accumulate 8, or more devices", marks=slow),
+        pytest.param(10**6, "A step needs .* Try --accumulate 8, or --remat all", marks=slow),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused(data, llama, monkeypatch, room, message):
