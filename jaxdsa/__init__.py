@@ -18,7 +18,7 @@ from jaxdsa._src.parallel.packing import pack_documents
 from jaxdsa._src.sequence.documents import Coordinates, causal_mask
 from jaxdsa._src.sequence.rope import InverseRope
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ContextParallel",

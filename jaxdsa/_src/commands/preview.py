@@ -3,7 +3,7 @@
 import itertools
 import json
 import pathlib
-from typing import Annotated
+from typing import Annotated, Final
 
 from cyclopts import Parameter, validators
 
@@ -18,7 +18,7 @@ from jaxdsa._src.training.reports.documents import LEGEND, marked
 from jaxdsa._src.training.settings import settings_for
 
 _DEFAULTS = Config()
-_SPLITS = "training", "held_out"
+_SPLITS: Final = "training", "held_out"
 
 
 def preview(

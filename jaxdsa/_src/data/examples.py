@@ -48,7 +48,7 @@ class Chat(NamedTuple):
     where: str = ""
 
 
-class Tokens(NamedTuple):
+class TokenizedExample(NamedTuple):
     """A document that the user has tokenised: int32 tokens, and whether each is a target."""
 
     tokens: np.ndarray
@@ -56,4 +56,4 @@ class Tokens(NamedTuple):
     where: str = ""
 
 
-Example = Text | PromptCompletion | Chat | Tokens
+Example = Text | PromptCompletion | Chat | TokenizedExample

@@ -105,7 +105,7 @@ def _checked_weights(mix: Sequence[float], paths: list[PathLike]) -> list[tuple[
             f"--mix needs a weight for each of the {len(paths)} files or folders, got {len(mix)}."
         )
     weights = [check_positive("A weight of --mix", weight) for weight in mix]
-    return list(zip(map(os.fspath, paths), weights, strict=False))
+    return list(zip([os.fspath(path) for path in paths], weights, strict=False))
 
 
 def _hash(values: object) -> str:

@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 PIECE_CHARACTERS = 2**18
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """Text that has the same tokens alone as among its neighbours."""
 
     text: str
     continues: bool  # Other text comes just before it.
 
 
-def pieces_of(text: str, *, continues: bool = False) -> Iterator[Piece]:
+def pieces_of(text: str, *, continues: bool = False) -> Iterator[TextPiece]:
     """Cuts before a space between two words, where a tokenizer starts anew anyway."""
     start = 0
     while len(text) - start > PIECE_CHARACTERS:
@@ -26,9 +26,9 @@ def pieces_of(text: str, *, continues: bool = False) -> Iterator[Piece]:
         space = text.rfind(" ", end - PIECE_CHARACTERS // 2, end)
         if space > 0 and (words := text[start:space].rstrip()):
             end = start + len(words)
-        yield Piece(text[start:end], continues)
+        yield TextPiece(text[start:end], continues)
         start, continues = end, True
-    yield Piece(text[start:], continues)
+    yield TextPiece(text[start:], continues)
 
 
 class TextEncoder:
@@ -36,16 +36,16 @@ class TextEncoder:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
-        self._known: dict[Piece, list[int]] = {}
+        self._known: dict[TextPiece, list[int]] = {}
         # SentencePiece puts a space before a text. A piece that continues another must not get
         # one, so it is tokenised behind a line break, whose tokens are then dropped.
         alone, behind, line_break = self._batch(["a", "\na", "\n"])
         adds_space = behind[-len(alone) :] != alone
         self._lead, self._lead_length = ("\n", len(line_break)) if adds_space else ("", 0)
 
-    def prefetch(self, pieces: Iterable[Piece]) -> None:
+    def prefetch(self, pieces: Iterable[TextPiece]) -> None:
         """Tokenises many pieces at once, which a fast tokenizer does on all cores."""
-        waiting: dict[Piece, None] = {}
+        waiting: dict[TextPiece, None] = {}
         size = 0
         for piece in pieces:
             if piece in self._known or piece in waiting:
@@ -57,7 +57,7 @@ class TextEncoder:
                 waiting, size = {}, 0
         self._learn(list(waiting))
 
-    def tokens(self, pieces: Iterable[Piece], limit: int | None = None) -> list[int]:
+    def tokens(self, pieces: Iterable[TextPiece], limit: int | None = None) -> list[int]:
         """It reads no further piece once it has more than `limit` tokens."""
         tokens: list[int] = []
         for piece in pieces:
@@ -68,7 +68,7 @@ class TextEncoder:
             tokens += self._known[piece]
         return tokens
 
-    def joined(self, pairs: Sequence[tuple[Piece, str]]) -> list[tuple[list[int], int]]:
+    def joined(self, pairs: Sequence[tuple[TextPiece, str]]) -> list[tuple[list[int], int]]:
         """The tokens of each piece joined to the text after it, and how many are the piece's.
 
         A token that spans both, as when the piece ends in a space, counts to the text.
@@ -79,7 +79,7 @@ class TextEncoder:
         if not self._tokenizer.is_fast:  # It tells no offsets, so each side goes by itself.
             for piece, text in pairs:
                 own = self.tokens([piece])
-                results.append((own + self.tokens([Piece(text, bool(piece.text))]), len(own)))
+                results.append((own + self.tokens([TextPiece(text, bool(piece.text))]), len(own)))
             return results
         found = self._tokenizer(
             [self._with_lead(piece) + text for piece, text in pairs],
@@ -94,12 +94,12 @@ class TextEncoder:
             results.append((found.input_ids[number][dropped:], own_count - dropped))
         return results
 
-    def _learn(self, pieces: list[Piece]) -> None:
+    def _learn(self, pieces: list[TextPiece]) -> None:
         found = self._batch([self._with_lead(piece) for piece in pieces])
         for piece, tokens in zip(pieces, found, strict=True):
             self._known[piece] = tokens[self._lead_length :] if piece.continues else tokens
 
-    def _with_lead(self, piece: Piece) -> str:
+    def _with_lead(self, piece: TextPiece) -> str:
         return self._lead + piece.text if piece.continues else piece.text
 
     def _batch(self, texts: list[str]) -> list[list[int]]:

@@ -39,7 +39,7 @@ def ready_to_keep_products(blocks: Block, remat: Remat) -> Block:
     if jax.sharding.get_abstract_mesh().size <= 1:
         for _, module in nnx.iter_graph(copy):
             if isinstance(module, Projection) and module.use == "call" and module.dtype is not None:
-                module.kernel = module.kernel.replace(module.matrix().astype(module.dtype))
+                module.kernel = nnx.Param(module.matrix().astype(module.dtype))
     return copy
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-Policy = Callable[..., object]
+Policy = Callable[..., Any]  # A policy that offloads answers with more than a bool.
 
 INDICES = "jaxdsa_indices"
 OUTPUT = "jaxdsa_output"

@@ -27,7 +27,9 @@ def run(folder: str | os.PathLike[str], *, metric: str = "loss", ax: Axes | None
     for stage in dict.fromkeys(line["stage"] for line in lines if metric in line):
         points = [(x["step"], x[metric]) for x in lines if x["stage"] == stage and metric in x]
         held_out = {"marker": "o", "color": "black", "linestyle": ":", "zorder": 3}
-        style: dict = held_out if stage == "held_out" else {"marker": "." * (len(points) == 1)}
+        style: dict = (
+            held_out if stage == "held_out" else {"marker": "." if len(points) == 1 else ""}
+        )
         ax.plot(*zip(*points, strict=True), label=stage.replace("_", " "), **style)
     ax.set(xlabel="step", ylabel=metric.replace("_", " "))
     ax.legend()

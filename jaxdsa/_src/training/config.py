@@ -85,7 +85,7 @@ class Config:
     rope_theta: Annotated[Positive | None, _MODEL] = None
     """Another rotary base, for a longer context."""
     yarn: Annotated[Positive | None, _MODEL] = None
-    """Stretch the model's context by this factor."""
+    """Stretch the model's context by this factor, in place of any factor of its own YaRN."""
     mtp_depth: Annotated[CountOrZero | None, _MODEL] = None
     """How many tokens to predict beyond the next one. Default: 0."""
     sparse_topk: Annotated[Count | None, _MODEL] = None

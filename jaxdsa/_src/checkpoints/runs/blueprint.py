@@ -8,6 +8,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxdsa._src.checkpoints.runs.settings import Settings
 from jaxdsa._src.checkpoints.source import Source
@@ -141,7 +142,7 @@ class Blueprint:
         parameters = _names(self.abstract_model, nnx.Param)
         return {name for name in parameters if _without_adapter(name) not in frozen}
 
-    def _new_model(self, param_dtype: jnp.dtype) -> LanguageModel:
+    def _new_model(self, param_dtype: DTypeLike) -> LanguageModel:
         settings = self.settings
         options = dataclasses.replace(self.options, param_dtype=param_dtype)
         model = LanguageModel(self.config, options, rngs=nnx.Rngs(settings.seed))

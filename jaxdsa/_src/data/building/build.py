@@ -107,7 +107,7 @@ class _Packer:
                 self.turn_ends.update(*(document.turn_ends for document in window))
 
     def byte_entropy(self) -> float:
-        shares = self._byte_counts[self._byte_counts > 0] / max(self._byte_counts.sum(), 1)
+        shares = self._byte_counts[self._byte_counts > 0] / max(int(self._byte_counts.sum()), 1)
         return float((shares * np.log(1 / shares)).sum())
 
     def _windows(self, documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxdsa._src.data.building.spool import Entry, Span, Spool, up_to_last_target
+from jaxdsa._src.data.building.spool import Spool, SpoolEntry, SpoolSpan, up_to_last_target
 from jaxdsa._src.data.documents import Document
 
 
@@ -16,7 +16,7 @@ class Fitter:
         self._spool, self.length = spool, length
         self.start_tokens = np.array(start_tokens, np.int32)
 
-    def sizes(self, entry: Entry) -> list[int]:
+    def sizes(self, entry: SpoolEntry) -> list[int]:
         """The tokens that are kept of each of the entry's documents. A text counts as one."""
         sizes = []
         for span in entry.spans:
@@ -27,7 +27,7 @@ class Fitter:
                 sizes.append(size)
         return sizes
 
-    def documents(self, entry: Entry, counts: collections.Counter[str]) -> Iterator[Document]:
+    def documents(self, entry: SpoolEntry, counts: collections.Counter[str]) -> Iterator[Document]:
         """`counts` takes the entry's fate."""
         sizes = self.sizes(entry)
         whole = [size for span in entry.spans if (size := span.stop - span.start) > 1]
@@ -44,7 +44,7 @@ class Fitter:
             if len((document := self._cut(span)).tokens) > 1:
                 yield document
 
-    def pieces(self, text: Span, first: int, last: int) -> Iterator[Document]:
+    def pieces(self, text: SpoolSpan, first: int, last: int) -> Iterator[Document]:
         """The text's tokens from `first` to `last`. Each piece opens as the text does."""
         opening = self.start_tokens[:0]
         if first > 0 or last > self.length:
@@ -64,7 +64,7 @@ class Fitter:
                 yield Document(tokens, trained)
             first = stop
 
-    def _cut(self, span: Span) -> Document:
+    def _cut(self, span: SpoolSpan) -> Document:
         stop = min(span.stop, span.start + self.length)
         document = self._spool.read(span.start, stop)._replace(turn_ends=span.turn_ends)
         return document if stop == span.stop else up_to_last_target(document)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from jaxdsa._src.data.building.fitting import Fitter
 from jaxdsa._src.data.building.split import Split
-from jaxdsa._src.data.building.spool import Entry
+from jaxdsa._src.data.building.spool import SpoolEntry
 from jaxdsa._src.data.documents import Document
 
 
@@ -16,7 +16,7 @@ class Sides:
     differ only past the row's end. Such a document is not held out once training has had it.
     """
 
-    def __init__(self, split: Split, entries: Iterable[Entry], fitter: Fitter) -> None:
+    def __init__(self, split: Split, entries: Iterable[SpoolEntry], fitter: Fitter) -> None:
         self._split, self._fitter = split, fitter
         self._unseen: set[bytes] = set()
         for entry in entries:
@@ -25,7 +25,7 @@ class Sides:
                 self._unseen.update(document.tokens.tobytes() for document in documents)
 
     def training(
-        self, entries: Iterable[Entry], counts: collections.Counter[str]
+        self, entries: Iterable[SpoolEntry], counts: collections.Counter[str]
     ) -> Iterator[Document]:
         for entry in entries:
             if tail := self._tail_start(entry):
@@ -38,7 +38,7 @@ class Sides:
                     yield document
 
     def held_out(
-        self, entries: Iterable[Entry], section: int, counts: collections.Counter[str]
+        self, entries: Iterable[SpoolEntry], section: int, counts: collections.Counter[str]
     ) -> Iterator[Document]:
         """`section` is that of the files which the user holds out."""
         for entry in entries:
@@ -54,7 +54,7 @@ class Sides:
                     else:
                         counts["repeated"] += 1
 
-    def _tail_start(self, entry: Entry) -> int | None:
+    def _tail_start(self, entry: SpoolEntry) -> int | None:
         if not entry.is_text or entry.key not in self._split.tails:
             return None
         (text,) = entry.spans

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxdsa._src.data.building.fitting import Fitter
-from jaxdsa._src.data.building.spool import KEY_RANGE, Entry
+from jaxdsa._src.data.building.spool import KEY_RANGE, SpoolEntry
 
 _ONE_IN = 20
 _HELD_OUT_TOKENS, _HELD_OUT_ROWS = 2**17, 4  # The budget is the larger of these.
@@ -35,7 +35,7 @@ class _Group:
     total: int = 0  # Of all copies.
 
 
-def choose_split(entries: Iterable[Entry], fitter: Fitter) -> Split:
+def choose_split(entries: Iterable[SpoolEntry], fitter: Fitter) -> Split:
     groups, totals = _lowest_groups(entries, fitter)
     budget = max(_HELD_OUT_TOKENS, _HELD_OUT_ROWS * fitter.length)
     texts = [group for group in groups if group.is_text]
@@ -54,7 +54,7 @@ def choose_split(entries: Iterable[Entry], fitter: Fitter) -> Split:
 
 
 def _lowest_groups(
-    entries: Iterable[Entry], fitter: Fitter
+    entries: Iterable[SpoolEntry], fitter: Fitter
 ) -> tuple[list[_Group], collections.Counter[int]]:
     """The groups with the lowest keys, in their order, and the tokens of each section."""
     groups: dict[int, _Group] = {}

@@ -13,14 +13,14 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from jaxdsa._src.data.documents import Document
-from jaxdsa._src.data.examples import Chat, Example, PromptCompletion, Text, Tokens
+from jaxdsa._src.data.examples import Chat, Example, PromptCompletion, Text, TokenizedExample
 from jaxdsa._src.data.tokenizer import Tokenizer
 
 KEY_RANGE = 2**64
 _CHARACTERS_AT_ONCE, _EXAMPLES_AT_ONCE = 2**18, 1024
 
 
-class Span(NamedTuple):
+class SpoolSpan(NamedTuple):
     """Where a document's tokens lie in the spool."""
 
     start: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     turn_ends: tuple[int, ...] = ()
 
 
-class Entry(NamedTuple):
+class SpoolEntry(NamedTuple):
     """One whole example.
 
     Attributes:
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     key: int
     section: int
     is_text: bool
-    spans: list[Span]
+    spans: list[SpoolSpan]
 
 
 class Spool:
@@ -55,11 +55,13 @@ class Spool:
         """No row will be longer than `limit` tokens."""
         content, first = hashlib.sha256(), self._size
         for batch in _batches(examples):
-            untokenised = [example for example in batch if not isinstance(example, Tokens)]
+            untokenised = [
+                example for example in batch if not isinstance(example, TokenizedExample)
+            ]
             encoded = iter(tokenizer.encode(untokenised, limit=limit) if untokenised else [])
             entries = []
             for example in batch:
-                if isinstance(example, Tokens):
+                if isinstance(example, TokenizedExample):
                     targets = example.trained[1:]
                     documents = [Document(example.tokens, example.trained)] if targets.any() else []
                     is_text = bool(targets.all())
@@ -74,14 +76,14 @@ class Spool:
                     continue
                 key = int.from_bytes(content.digest()[:8])
                 if is_text:
-                    spans = [Span(first, self._size)]
-                entries.append(Entry(key, section, is_text, spans))
+                    spans = [SpoolSpan(first, self._size)]
+                entries.append(SpoolEntry(key, section, is_text, spans))
                 content, first = hashlib.sha256(), self._size
             pickle.dump(entries, self._entries_file)
             self._batches += 1
         self._tokens_file.flush()
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[SpoolEntry]:
         """In the order in which they were added. One pass may run at a time."""
         self._entries_file.seek(0)
         for _ in range(self._batches):
@@ -93,13 +95,13 @@ class Spool:
         trained = codes >= 0
         return Document(np.where(trained, codes, ~codes), trained)
 
-    def _write(self, document: Document) -> Span:
+    def _write(self, document: Document) -> SpoolSpan:
         tokens = np.asarray(document.tokens, np.int32)
         # A token that is only read is stored as its complement, which is negative.
         self._tokens_file.write(np.where(document.trained, tokens, ~tokens).tobytes())
         self.largest_token = max(self.largest_token, int(tokens.max(initial=0)))
         self._size += len(tokens)
-        return Span(self._size - len(tokens), self._size, document.turn_ends)
+        return SpoolSpan(self._size - len(tokens), self._size, document.turn_ends)
 
 
 def up_to_last_target(document: Document) -> Document:
@@ -114,7 +116,7 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
     size = 0
     for example in examples:
         batch.append(example)
-        size += len(example.tokens) if isinstance(example, Tokens) else 0
+        size += len(example.tokens) if isinstance(example, TokenizedExample) else 0
         size += sum(map(len, _texts(example)))
         if size >= _CHARACTERS_AT_ONCE or len(batch) == _EXAMPLES_AT_ONCE:
             yield batch
@@ -136,6 +138,6 @@ def _texts(example: Example) -> list[str]:
 
 def _what_is_said(example: Example) -> list[bytes]:
     """Without white space, ids and other fields, since copies often differ in those."""
-    if isinstance(example, Tokens):
+    if isinstance(example, TokenizedExample):
         return [example.tokens.astype("<i4").tobytes()]
     return [text.encode().translate(None, b" \t\r\n") for text in _texts(example)]

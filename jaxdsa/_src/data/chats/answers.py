@@ -18,17 +18,17 @@ _LONGEST_PREFILL = 64
 _THINK_BLOCK = re.compile(rf"({THINK}\s*)?({_REASONING}\s*)?({END_THINK}\s*)?")
 
 
-class Exchange(NamedTuple):
+class PromptedAnswer(NamedTuple):
     prompt: str
     answer: str  # It ends with the token that should stop the model.
 
 
-def exchange(
+def prompted_answer(
     template: ChatTemplate,
     history: list[JsonObject],
     message: JsonObject,
     tools: list[JsonObject] | None,
-) -> Exchange:
+) -> PromptedAnswer:
     """The template writes the answer as a chat's last turn, and what it drops is put back."""
     content, reasoning = message["content"], message.get("reasoning_content")
     own_block = None
@@ -61,7 +61,7 @@ def exchange(
         turn = own_block + turn[_think_block_end(turn) :]
     answer = _after_prefill(turn, prefill)
     answer = answer.replace(_REASONING, reasoning.strip()).replace(_CONTENT, content.strip())
-    return Exchange(prompt, answer)
+    return PromptedAnswer(prompt, answer)
 
 
 def _masked(text: str, mask: str) -> str:

@@ -12,7 +12,7 @@ from jaxdsa._src.data.chats.template import ChatTemplate
 from jaxdsa._src.data.chats.turns import Turn, turns_of
 from jaxdsa._src.data.documents import Document
 from jaxdsa._src.data.examples import Chat
-from jaxdsa._src.data.text_encoder import PIECE_CHARACTERS, Piece, TextEncoder
+from jaxdsa._src.data.text_encoder import PIECE_CHARACTERS, TextEncoder, TextPiece
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,7 +28,7 @@ class StartedChat(NamedTuple):
 
     conversation: Conversation
     turns: Iterator[Turn]
-    first_pieces: list[Piece]
+    first_pieces: list[TextPiece]
 
 
 class ChatEncoder:

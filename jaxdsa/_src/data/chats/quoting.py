@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from jaxdsa._src.data.chats.template import any_of
-from jaxdsa._src.data.text_encoder import Piece, pieces_of
+from jaxdsa._src.data.text_encoder import TextPiece, pieces_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,7 +42,7 @@ class Quoting:
             copy = [self.quoted(x, depth + 1) for x in value]
         return cast(Json, copy)
 
-    def pieces(self, text: str, *, continues: bool = False) -> Iterator[Piece]:
+    def pieces(self, text: str, *, continues: bool = False) -> Iterator[TextPiece]:
         """Of rendered text. Each token of a turn starts a piece, so that pieces recur."""
         for stretch in text.split(_BREAK):
             start = 0

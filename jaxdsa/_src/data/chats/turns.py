@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxdsa._src.data.chats.answers import Exchange, exchange
+from jaxdsa._src.data.chats.answers import PromptedAnswer, prompted_answer
 from jaxdsa._src.data.chats.messages import Conversation
 from jaxdsa._src.data.chats.template import ChatTemplate
 
@@ -31,7 +31,7 @@ def turns_of(template: ChatTemplate, chat: Conversation, numbers: Sequence[int])
     """Rendering every prompt would take quadratic time, so answers go in blocks that double.
 
     What each answer of a block adds is found from the messages near it. The result stands if it
-    equals the block's last exchange, rendered whole. If not, all of that block are rendered whole.
+    equals the block's last turn, rendered whole. If not, all of that block are rendered whole.
     """
     so_far, start = "", 0
     while start < len(numbers):
@@ -53,8 +53,8 @@ def turns_of(template: ChatTemplate, chat: Conversation, numbers: Sequence[int])
             so_far = prompt + answer
 
 
-def _whole(template: ChatTemplate, chat: Conversation, number: int) -> Exchange:
-    return exchange(template, chat.messages[:number], chat.messages[number], chat.tools)
+def _whole(template: ChatTemplate, chat: Conversation, number: int) -> PromptedAnswer:
+    return prompted_answer(template, chat.messages[:number], chat.messages[number], chat.tools)
 
 
 def _from_neighbours(
@@ -68,8 +68,10 @@ def _from_neighbours(
     for number in numbers:
         history = opening + chat.messages[previous:number]
         try:
-            before = "".join(exchange(template, opening, chat.messages[previous], chat.tools))
-            prompt, answer = exchange(template, history, chat.messages[number], chat.tools)
+            before = "".join(
+                prompted_answer(template, opening, chat.messages[previous], chat.tools)
+            )
+            prompt, answer = prompted_answer(template, history, chat.messages[number], chat.tools)
         except ValueError:
             return None
         if not prompt.startswith(before):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxdsa._src.base.checks import check_choice
-from jaxdsa._src.data.files.folders import Folder, LeftOut, holds_json_rows
+from jaxdsa._src.data.files.folders import DataFolder, LeftOut, holds_json_rows
 from jaxdsa._src.data.files.formats import FORMAT_NAMES, FORMATS, format_by_name
 from jaxdsa._src.data.files.forms import Forms
 from jaxdsa._src.data.files.streams import naming_errors
@@ -81,7 +81,7 @@ class _Finder:
         return kept
 
     def _in_folder(self, path: pathlib.Path, is_training: bool) -> list[DataFile]:
-        folder = Folder(path, self._format, self._forms, self._exclude)
+        folder = DataFolder(path, self._format, self._forms, self._exclude)
         if is_training:
             folder.leave_out_evaluation()
         if not folder.files:

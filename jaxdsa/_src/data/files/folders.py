@@ -36,7 +36,7 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-class Folder:
+class DataFolder:
     """`files` maps those that are data to their formats, and `left_out` has all the others."""
 
     def __init__(

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdsa._src.data.examples import Chat, Example, JsonObject, PromptCompletion, Text, Tokens
+from jaxdsa._src.data.examples import (
+    Chat,
+    Example,
+    JsonObject,
+    PromptCompletion,
+    Text,
+    TokenizedExample,
+)
 from jaxdsa._src.data.files.messages import (
     check_json,
     fields_in_words,
@@ -155,7 +162,7 @@ def _chat(row: JsonObject, prompt: object, completion: object, where: str) -> Ch
     return Chat(messages, tools, len(messages) - len(answered) if given else 0, where)
 
 
-def _tokens(row: JsonObject, where: str) -> Tokens:
+def _tokens(row: JsonObject, where: str) -> TokenizedExample:
     tokens = _integers(row, "input_ids", None)
     if len(tokens) and not 0 <= tokens.min() <= tokens.max() < 2**31:
         bad = tokens.min() if tokens.min() < 0 else tokens.max()
@@ -175,7 +182,7 @@ def _tokens(row: JsonObject, where: str) -> Tokens:
     if row.get("attention_mask") is not None:
         is_real = _integers(row, "attention_mask", len(tokens)) != 0
         tokens, trained = tokens[is_real], trained[is_real]
-    return Tokens(tokens.astype(np.int32), trained, where)
+    return TokenizedExample(tokens.astype(np.int32), trained, where)
 
 
 def _integers(row: JsonObject, name: str, count: int | None) -> np.ndarray:

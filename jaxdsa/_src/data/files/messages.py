@@ -79,10 +79,11 @@ def _objects(listed: object, what: str) -> list[JsonObject]:
             raise ValueError(f"the lists {', '.join(map(json.dumps, listed))} differ in length.")
         rows = zip(*listed.values(), strict=True)
         listed = [dict(zip(listed, values, strict=True)) for values in rows]
-    objects = listed if isinstance(listed, list) else [listed]
-    for item in objects:
+    objects = []
+    for item in listed if isinstance(listed, list) else [listed]:
         if not isinstance(item, dict):
             raise ValueError(f"{what} must be an object, got {type(item).__name__}.")
+        objects.append(item)
     return objects
 
 
@@ -119,7 +120,9 @@ def _from_sharegpt(message: JsonObject) -> JsonObject:
 
 
 def _content(content: object) -> str:
-    parts = content if isinstance(content, list) else [{"text": content}]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise ValueError('a message\'s "content" must be text, or a list of parts with "text".')
-    return "".join(part["text"] for part in parts)
+    texts = []
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        if not isinstance(part, dict) or not isinstance(text := part.get("text"), str):
+            raise ValueError('a message\'s "content" must be text, or a list of parts with "text".')
+        texts.append(text)
+    return "".join(texts)

@@ -1,7 +1,6 @@
 """The arithmetic that a step needs, with no recomputation, and what a GPU can do."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,13 @@ from jaxdsa._src.layers.attention.compressed_config import (
     CompressedSparseAttentionConfig,
     ratio_of,
 )
-from jaxdsa._src.layers.attention.dense_config import GroupedQueryAttentionConfig
+from jaxdsa._src.layers.attention.dense_config import (
+    GroupedQueryAttentionConfig,
+    MultiHeadLatentAttentionConfig,
+)
 from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttentionConfig
+from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
+from jaxdsa._src.layers.kinds import Config
 from jaxdsa._src.models.config import BlockConfig
 
 # NVIDIA's figures for dense bfloat16, in TFLOP/s. The first name that a device's kind holds counts.
@@ -29,8 +33,10 @@ def peak_flops(kind: str) -> float | None:
 
 def break_even(block: BlockConfig, costs: Costs) -> int:
     """About the length from which a layer with an added indexer beats the dense one."""
-    layer: Any = block.attention
-    if not isinstance(block.attention, GroupedQueryAttentionConfig):
+    layer = block.attention
+    assert isinstance(layer, GroupedQueryAttentionConfig | MultiHeadLatentAttentionConfig)
+    assert layer.indexer is not None
+    if not isinstance(layer, GroupedQueryAttentionConfig):
         return int(costs.latent_break_even * layer.indexer.topk)
     group = layer.num_attention_heads // layer.num_key_value_heads
     row = costs.grouped_row(group, layer.head_dim, layer.indexer.block_size)
@@ -43,23 +49,30 @@ def step_flops(
 ) -> jax.Array:
     """For tokens at these positions in their documents."""
     config, learning = blueprint.config, blueprint.learning(stage)
-    backward = stage != "warmup"  # Else it passes through the indexers alone.
-    mlps: list[Any] = [block.mlp for block in config.all_blocks]
-    used = max(
-        (x.num_experts_per_tok / x.num_experts for x in mlps if hasattr(x, "expert")), default=1
-    )
+    # In the warm-up, the backward pass goes through the indexers alone.
+    backward_passes = 0 if stage == "warmup" else 1
+    mlps = [block.mlp for block in config.all_blocks if isinstance(block.mlp, ExpertsConfig)]
+    share_of_experts = max((x.num_experts_per_tok / x.num_experts for x in mlps), default=1)
     head = "embed_tokens.embedding" if config.tie_word_embeddings else "lm_head.kernel"
-    weights = 0.0
+
+    with_weights = 0.0
     for name, like in blueprint.shapes.items():
-        if name == head or name.endswith(_FACTORS):
-            times = 1 + config.mtp_depth if name == head else used if ".experts." in name else 1
-            weights += math.prod(like.shape) * times * (3 if name in learning else 1 + backward)
+        uses: float
+        if name == head:
+            uses = 1 + config.mtp_depth
+        elif name.endswith(_FACTORS):
+            uses = share_of_experts if ".experts." in name else 1
+        else:
+            continue
+        products = 3 if name in learning else 1 + backward_passes
+        with_weights += math.prod(like.shape) * uses * products
+
     seen, layers = position.astype(jnp.float32) + 1, [x.attention for x in config.all_blocks]
     mixing = sum(layers.count(x) * _mixing(x, stage, seen) for x in dict.fromkeys(layers))
-    return 2 * jnp.where(real, weights + mixing * (1 + 2 * backward), 0).sum()
+    return 2 * jnp.where(real, with_weights + mixing * (1 + 2 * backward_passes), 0).sum()
 
 
-def _mixing(layer: Any, stage: Stage, seen: jax.Array) -> Any:
+def _mixing(layer: Config, stage: Stage, seen: jax.Array) -> jax.Array | float:
     """Multiplications in the forward pass of a token that sees so many. Indexers are left out."""
     if isinstance(layer, GatedDeltaNetConfig):
         return (

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdsa._src.checkpoints.runs.blueprint import Arrays
 from jaxdsa._src.generation.api import generate
+from jaxdsa._src.generation.defaults import context_of
 from jaxdsa._src.training.costs import memory
 from jaxdsa._src.training.plan import TrainingPlan
 
@@ -23,8 +24,10 @@ def sample(plan: TrainingPlan, arrays: Arrays) -> str:
     prompt = document.tokens[: first_target if first_target > 1 else _TEXT_PROMPT]
     prompt = prompt[-_LONGEST_PROMPT:]
 
-    stops = [*tokenizer.stop_tokens, *dataset.turn_ends]
     model, count = plan.blueprint.model(arrays, "frozen"), plan.config.sample_tokens
+    if (context := context_of(model)) is not None:
+        count = max(min(count, context - len(prompt)), 1)
+    stops = [x for x in (*tokenizer.stop_tokens, *dataset.turn_ends) if x < model.config.vocab_size]
     (written,) = generate(model, [prompt], max_new_tokens=count, temperature=0, stop_tokens=stops)
     asked = tokenizer.decode([token for token in prompt.tolist() if token not in stops])
     answer = tokenizer.decode([token for token in written.tokens.tolist() if token not in stops])

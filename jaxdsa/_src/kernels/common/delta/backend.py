@@ -154,7 +154,7 @@ class ChunkedDeltaRule:
 
 def _fold(x: jax.Array) -> jax.Array:
     """[B, T, ...] to [N, ...], in whole chunks and with any channels at the kernels' width."""
-    channels = (WIDTH,) * (x.ndim == 4)
+    channels = (WIDTH,) if x.ndim == 4 else ()
     return fold_batch(pad_to(x, len(x), round_up(x.shape[1], CHUNK), *x.shape[2:3], *channels))
 
 

@@ -57,7 +57,8 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     sinks = sinks.astype(jnp.float32)
     if query.shape[1] == 1 and query.shape[2] <= TILE * key.shape[2] and mask is None:
-        return merge_splits(*_step(kernels, query, key, value, ranges, scale), sinks)
+        out, lse = _step(kernels, query, key, value, ranges, scale)
+        return merge_splits(out, lse, sinks)
     folded = fold(query), fold(key), fold(value), fold_ranges(ranges, key.shape[1])
     out, lse = kernels.attend_ranges(*folded, sinks, pad_mask(mask), scale)
     return unfold(out, (*query.shape[:3], value.shape[3])), unfold(lse.T, query.shape[:3])

@@ -103,7 +103,7 @@ def all_gradients(
 
     tiles = (BLOCK, dim), (2, TILE, dim), (TILE, value_dim), (BLOCK, TILE)
     vector = plgpu.SMEM((TILE,), jnp.float32)
-    scratch = [_Smem(*(swizzled_smem(shape, dtype) for shape in tiles), vector, vector)]
+    scratch = [_Smem._make([*(swizzled_smem(shape, dtype) for shape in tiles), vector, vector])]
     out_type = list(key_results(operands, splits).values())
     run = launch(dense_attention_backward, key_heads * splits * blocks, out_type, scratch, 2)
     sums = jax.new_ref(ptx.new_sums(queries, heads * dim))
