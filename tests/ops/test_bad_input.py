@@ -53,7 +53,11 @@ PER_DOCUMENT = ContextParallel("cp", layout="zigzag_per_document")
         ("sparse_mla", {"value_dim": 5}, "at most the width of kv, 4; got 5"),
         ("sparse_mla", {"scale": float("nan")}, "positive Python number"),
         ("sparse_mla", {"scale": [1]}, "positive Python number"),
-        ("sparse_mla", {"implementation": "triton"}, "'mosaic_gpu', 'xla', None; got 'triton'"),
+        (
+            "sparse_mla",
+            {"implementation": "triton"},
+            "'mosaic_gpu', 'portable', 'xla', None; got 'triton'",
+        ),
         ("sparse_mla", {"cp": "cp"}, "jaxdsa.ContextParallel"),
         ("sparse_mla", {"cp": ContextParallel("ring")}, "no axis 'ring'"),
         (

@@ -168,7 +168,7 @@ class Blueprint:
 
 def _sharding(spec: jax.P) -> jax.sharding.Sharding:
     if (mesh := jax.sharding.get_mesh()).empty:
-        return jax.sharding.SingleDeviceSharding(jax.extend.backend.get_default_device())
+        return jax.sharding.make_single_device_sharding(jax.extend.backend.get_default_device())
     return jax.NamedSharding(mesh, spec)
 
 
