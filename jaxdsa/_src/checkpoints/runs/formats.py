@@ -59,7 +59,6 @@ def description_of(progress: Progress) -> dict[str, Any]:
         "data": progress.place._asdict(),
         "save_every": progress.save_every,
         "setup": progress.setup,
-        "chosen_remat": dict(progress.chosen_remat),
     }
 
 
@@ -77,8 +76,7 @@ def progress_in(description: dict[str, Any], step: int) -> Progress:
         place = PlaceInData(cursor["groups"], cursor["rows"], None, None)
     else:  # A byte model's cursor knew no epochs, so only the count of its rows carries over.
         place = PlaceInData(0, step * settings.batch_size, None, None)
-    save_every, setup = description.get("save_every"), description.get("setup")
-    return Progress(settings, step, place, save_every, setup, description.get("chosen_remat", {}))
+    return Progress(settings, step, place, description.get("save_every"), description.get("setup"))
 
 
 def _migrated_to_format_3(stored: dict[str, Any]) -> dict[str, Any]:
