@@ -10,14 +10,17 @@ import pytest
 
 from jaxdsa._src.commands.cli import main
 
-_QUIET = "--sample-tokens", "0"  # A sample is two more programs to compile.
+
+def _words(options):
+    quiet = [] if "--sample-tokens" in options else ["--sample-tokens", "0"]  # It compiles twice.
+    return ["train", *quiet, *map(str, options)]
 
 
 def start(*options, **variables):
     # These runs are short, and spend their time compiling.
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     environment |= variables
-    command = [sys.executable, "-m", "jaxdsa", "train", *_QUIET, *map(str, options)]
+    command = [sys.executable, "-m", "jaxdsa", *_words(options)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -55,4 +58,4 @@ def assert_same_metrics(got, want, tolerance):
 
 
 def train(*options):
-    main(["train", *_QUIET, *map(str, options)])
+    main(_words(options))
