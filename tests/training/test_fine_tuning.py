@@ -186,7 +186,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(data, llama,
 @slow
 def test_the_share_of_the_peak_counts_what_a_transformer_needs(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "peak_flops", lambda _: 1e9)
-    texts = write_rows(tmp_path / "texts.jsonl", [{"text": "x" * 31}] * 40)
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": f"{n:031}"} for n in range(40)])
     train(texts, "--from", llama, *SIZES, "--steps", 1, "--out", tmp_path / "run")
     weights = sum(x.size for x in tensors(llama).values() if x.ndim == 2)
     attention = 3 * 2 * 24 * np.arange(1, 33).mean()  # Layers, products, width, keys.
