@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdsa._src.layers.feed_forward import router
 from jaxdsa._src.ops.experts import exchange
 from jaxdsa._src.training.costs.hlo import Program
 
@@ -71,9 +72,14 @@ def _as_if_routed_here(apply):
     return shifted
 
 
+def _shuffled_scores(config, scores):
+    """A router with random weights sends most tokens to the same few experts."""
+    return scores + 1e3 * _noise(lax.iota(jnp.uint32, scores.size).reshape(scores.shape))
+
+
 @contextlib.contextmanager
 def local_collectives():
-    """Every device seems to hold what this one holds."""
+    """Every device seems to hold what this one holds, and routing is even."""
     collectives = mock.patch.multiple(
         lax,
         all_gather=_all_gather,
@@ -83,7 +89,7 @@ def local_collectives():
         pmax=lambda x, _: x,
     )
     experts = mock.patch.object(exchange._Plan, "apply", _as_if_routed_here(exchange._Plan.apply))
-    with collectives, experts:
+    with collectives, experts, mock.patch.object(router, "_in_best_groups", _shuffled_scores):
         yield
 
 

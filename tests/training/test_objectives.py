@@ -119,7 +119,8 @@ def test_a_retrofit_is_distilled_from_the_weights_under_its_adapters(configs, mo
 
 
 @slow
-def test_grpo_replays_the_choices_that_it_sampled_with(configs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kernels", [None, pytest.param("mosaic_gpu", marks=pytest.mark.gpu)])
+def test_grpo_replays_the_choices_that_it_sampled_with(configs, tmp_path, monkeypatch, kernels):
     source = write_source(tmp_path, "deepseek_v32", ONE_LAYER | {"first_k_dense_replace": 0})
     as_sampled, replayed = grpo.log_probs_as_sampled, []
 
@@ -134,7 +135,8 @@ def test_grpo_replays_the_choices_that_it_sampled_with(configs, tmp_path, monkey
         return log_probs, aux
 
     monkeypatch.setattr(grpo, "log_probs_as_sampled", checking)
-    train(changed(configs["grpo"], source=source, lora=2, steps=1, beta=None))
+    options = {"source": source, "lora": 2, "steps": 1, "beta": None, "implementation": kernels}
+    train(changed(configs["grpo"], **options))
     assert replayed and all(same and not lost for same, lost in replayed)
 
 

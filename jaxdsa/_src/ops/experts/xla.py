@@ -65,6 +65,8 @@ def fp8(
     activation: Swiglu | None,
 ) -> list[jax.Array]:
     """Widening FP8 is exact, so this has the kernels' arithmetic, and gains no speed."""
+    # On a GPU, XLA would skip a rounding to FP8 that is widened at once.
+    terms = lax.optimization_barrier(terms)
     rows, results = [Rows(x.array.astype(dtype), x.tokens) for x, _ in terms], []
     for matrices in zip(*(own for _, own in terms), strict=True):
         sums = product(list(zip(rows, matrices, strict=True)), groups, transposed=True)

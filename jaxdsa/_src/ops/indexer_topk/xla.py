@@ -41,7 +41,8 @@ def select(
     keeps_scores: bool = False,
 ) -> Best:
     if query.dtype.itemsize == 1:  # Not every device multiplies in FP8, and widening is exact.
-        query = query.astype(jnp.bfloat16)
+        # On a GPU, XLA would skip a rounding to FP8 that is widened at once.
+        query = lax.optimization_barrier(query).astype(jnp.bfloat16)
     keys, rows, wide = fold_batch(key), fold_batch(key_rows), wide_type(query.dtype)
     size = math.prod(key.shape[2:-1])
     width = min(key.shape[1], max(_KEY_BLOCK // size, topk))
