@@ -111,9 +111,8 @@ def check_fp8_experts(path, routes, *sizes, **parts):
         jax.jit(function)(inputs, (routes, *narrow), cotangent)
         for function in (routed(path, in_stack=True, fp8=True), judge)
     )
-    assert (
-        relative_errors(got, want).max() < 0.025
-    )  # Without FP8, they would be 0.04 to 0.08 apart.
+    errors = relative_errors(got, want)
+    assert errors.max() < 0.025, errors  # Without FP8, they would be up to 0.07 apart.
 
 
 def check_experts(path, routes, *sizes, rank=0, biases=False, format=None, **options):

@@ -18,7 +18,7 @@ from jaxdsa._src.training.costs.cluster import Cluster
 
 BF16_TOLERANCE = 1e-2
 _OUR_KERNELS = re.compile(
-    r"((sparse|dense|grouped|block)_attention|decoding|experts|indexer|delta|elementwise|ordered)_[a-z_]+?(?=_mosaic|_*\d*$)"
+    r"((sparse|dense|grouped|block)_attention|decoding|experts|indexer|delta|elementwise|ordered)_[a-z_]+?(_fp8)?(?=_mosaic|_*\d*$)"
 )
 
 

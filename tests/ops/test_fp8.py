@@ -9,9 +9,13 @@ import numpy as np
 import optax
 import pytest
 
+import jaxdsa
 from jaxdsa._src.base.device import Device
 from jaxdsa._src.base.quantizing import quantized
 from jaxdsa._src.ops.fp8 import Update, check_fp8, product_in_fp8
+from jaxdsa._src.ops.probes.cases import Sample
+from jaxdsa._src.ops.probes.experts import fp8_experts
+from jaxdsa._src.training.costs.cluster import Cluster
 
 TOKENS, INPUTS, OUTPUTS, RANK = 37, 70, 45, 3
 SUMS = 1e-6
@@ -158,6 +162,29 @@ def test_the_matrix_units_give_what_a_cpu_does(sizes):
     assert program.as_text().count('"__cublas$lt$matmul$f8"') == 3
     for found, want in zip(program(*given), wanted, strict=True):
         assert error(found, np.asarray(want, np.float64)) < 7e-3
+
+
+@pytest.mark.assembled
+def test_the_xla_path_rounds_rows_on_a_gpu_too():
+    """There, XLA leaves out a conversion that the next one undoes."""
+    mesh = jax.sharding.Mesh(Cluster(1).devices(), ("data",))
+
+    def compiled(function, **arrays):
+        where = jax.NamedSharding(mesh, jax.P())
+        shapes = {
+            k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for k, x in arrays.items()
+        }
+        with jax.set_mesh(mesh):
+            lowered = jax.jit(functools.partial(function, implementation="xla")).lower(**shapes)
+        return lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
+
+    probe = fp8_experts(Sample("bfloat16", 37))
+    assert "f8e4m3fn[37,1024]" in compiled(probe.function, **probe.fixed)
+    query = np.zeros((1, 40, 3, 64), jnp.bfloat16)
+    select = functools.partial(jaxdsa.indexer_topk, topk=8, fp8=True)
+    assert "f8e4m3fn[1,40,3,64]" in compiled(
+        select, query=query, key=query[:, :, 0], weights=query[..., 0]
+    )
 
 
 @pytest.mark.parametrize(

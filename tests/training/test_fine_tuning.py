@@ -116,7 +116,9 @@ def test_auto_remat_says_what_it_chose_and_a_restart_does_not_search(
     monkeypatch.setattr(memory, "memory_limit", lambda _: int((10**9 - 1) / 0.85))
     for steps, compiled in (12, 2), (13, 3):
         train(data, "--from", llama, *SIZES, "--steps", steps, "--out", tmp_path, "--remat", "auto")
-        assert "with --remat mlp" in capsys.readouterr().out and len(plans) == compiled
+        printed = capsys.readouterr().out
+        assert ", with --remat mlp" in printed and len(plans) == compiled
+        assert ("compiling it with --remat mlp" in printed) == (steps == 12)
         if steps == 12:
             assert_same_metrics(metrics(tmp_path), alone, 1e-4)
 

@@ -44,9 +44,8 @@ def test_each_operation_is_checked_once(untried, tmp_path):
     ]
 
 
-def test_narrow_experts_and_their_fp8_products_are_checked_on_every_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_check, "kernels_are_untried_here", lambda: False)
-    monkeypatch.setattr(kernel_check, "kernels_run_here", lambda: True)
+def test_narrow_experts_and_their_fp8_products_are_checked_too(untried, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_check, "_of_model", lambda *_: ())
     monkeypatch.setattr(kernel_check, "_TOKENS", 20)
     monkeypatch.setattr("jaxdsa._src.ops.probes.experts._WIDTH", 128)
     blueprint, notes = blueprint_of(tmp_path, "qwen3_moe", fp8=True), []

@@ -21,7 +21,7 @@ from jaxdsa._src.layers.delta.config import GatedDeltaNetConfig, KimiDeltaAttent
 from jaxdsa._src.layers.feed_forward.config import ExpertsConfig
 from jaxdsa._src.models.config import BlockConfig, ModelConfig
 from jaxdsa._src.ops.experts.core import experts_backend
-from jaxdsa._src.ops.implementation import kernels_are_untried_here, kernels_run_here
+from jaxdsa._src.ops.implementation import kernels_are_untried_here
 from jaxdsa._src.ops.probes import cases
 from jaxdsa._src.ops.probes.experts import fp8_experts, narrow_experts
 from jaxdsa._src.ops.probes.probe import Probe
@@ -34,16 +34,11 @@ def check_untried_kernels(
 ) -> None:
     """Raises on a mismatch. A check that passed is remembered in the cache."""
     implementation, kind = blueprint.options.implementation, device.target_device().kind
-    if implementation == "xla":
+    if implementation == "xla" or not kernels_are_untried_here():
         return
     sample = cases.Sample(jnp.dtype(blueprint.options.dtype).name, _TOKENS)
-    probes: dict[str, Probe] = {}
-    if kernels_are_untried_here():
-        probes |= {probe.name: probe for probe in _of_model(sample, blueprint.config)}
-    if kernels_run_here():
-        probes |= {probe.name: probe for probe in _untried_anywhere(sample, blueprint)}
-    if not probes:
-        return
+    every = *_of_model(sample, blueprint.config), *_of_quantised_experts(sample, blueprint)
+    probes = {probe.name: probe for probe in every}
     # Each process checks one of its own devices, apart from the run's mesh.
     with jax.set_mesh(jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("alone",))):
         for name, probe in probes.items():
@@ -71,8 +66,7 @@ def _key(*parts: str) -> str:
     return hashlib.sha256(repr((parts, versions, platform)).encode()).hexdigest()
 
 
-def _untried_anywhere(sample: cases.Sample, blueprint: Blueprint) -> Iterator[Probe]:
-    """Our tests have not yet run the experts' kernels for eight and four bits on any GPU."""
+def _of_quantised_experts(sample: cases.Sample, blueprint: Blueprint) -> Iterator[Probe]:
     if not any(isinstance(block.mlp, ExpertsConfig) for block in blueprint.config.all_blocks):
         return
     kernels = narrow_kernels(blueprint.abstract_model)

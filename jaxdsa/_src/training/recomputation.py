@@ -1,6 +1,7 @@
 """A run's compiled steps, at the level of `--remat` that was given or that fits."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -33,8 +34,11 @@ class FittedSteps(NamedTuple):
     chosen: dict[str, str]
 
 
-def fitted_steps(plan: TrainingPlan) -> FittedSteps:
-    """Compiles each stage that has steps left, and refuses a run that does not fit."""
+def fitted_steps(plan: TrainingPlan, note: Callable[[str], None] = lambda _: None) -> FittedSteps:
+    """Compiles each stage that has steps left, and refuses a run that does not fit.
+
+    A large model takes minutes for each level, so `note` is told when another one is tried.
+    """
     room = auto_remat.least_of_processes(memory.room_on(plan.mesh, plan.cluster))
     rows = plan.rows_on_a_device
     circumstances = (
@@ -46,9 +50,9 @@ def fitted_steps(plan: TrainingPlan) -> FittedSteps:
     may_move = host_moments.is_possible(plan.mesh, plan.transformation)
     must_move = may_move and (before.endswith(_ON_HOST) or plan.held_bytes > room)
 
-    fitted = _first_that_fits(plan, levels, room, must_move)
+    fitted = _first_that_fits(plan, levels, room, must_move, note)
     if may_move and not must_move and room < fitted.planned <= room + plan.bytes_of_moments:
-        fitted = _first_that_fits(plan, levels, room, True)
+        fitted = _first_that_fits(plan, levels, room, True, note)
 
     choice = fitted.choice
     memory.check_step_fits(
@@ -61,11 +65,17 @@ def fitted_steps(plan: TrainingPlan) -> FittedSteps:
 
 
 def _first_that_fits(
-    plan: TrainingPlan, levels: list[Remat], room: int, moments_on_host: bool
+    plan: TrainingPlan,
+    levels: list[Remat],
+    room: int,
+    moments_on_host: bool,
+    note: Callable[[str], None],
 ) -> FittedSteps:
-    tried = {}
+    tried: dict[Remat, dict[Stage, TrainingStep]] = {}
 
     def planned_at(level: Remat) -> int:
+        if tried:
+            note(f"the step needs too much memory; compiling it with --remat {_name_of(level)}")
         tried[level] = plan.steps(level, moments_on_host, room)
         return max(map(auto_remat.planned_bytes, _programs(plan, tried[level])), default=0)
 
@@ -78,8 +88,11 @@ def _first_that_fits(
         held=plan.held_bytes - (plan.bytes_of_moments if moments_on_host else 0),
         room=room,
     )
-    name = next(name for name, value in REMAT.items() if value == level)
-    return FittedSteps(tried[level], Choice(name, moments_on_host), planned, {})
+    return FittedSteps(tried[level], Choice(_name_of(level), moments_on_host), planned, {})
+
+
+def _name_of(level: Remat) -> str:
+    return next(name for name, value in REMAT.items() if value == level)
 
 
 def _programs(plan: TrainingPlan, steps: dict[Stage, TrainingStep]) -> list[jax.stages.Compiled]:

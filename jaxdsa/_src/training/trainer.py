@@ -129,7 +129,7 @@ class _Trainer:
         in_checkpoint = {} if saved is None else plan.blueprint.learning()
         missing = [name for name in plan.blueprint.shapes if name not in in_checkpoint]
         with plan.blueprint.reading_first_arrays(missing) as first_arrays:
-            fitted = fitted_steps(plan)
+            fitted = fitted_steps(plan, reporter.note)
             self._report_memory(fitted)
             self.arrays: Arrays = first_arrays()
         self.stages, self.steps = plan.blueprint.stages, fitted.steps
