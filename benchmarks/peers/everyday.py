@@ -130,7 +130,7 @@ def main(job, engine, *tokenizer):
         # The second step is the first that finds the optimiser's state.
         if not all(step().isfinite() for _ in range(2)):
             raise SystemExit("The loss is not finite.")
-        elapsed, peak = milliseconds(step, samples=10), torch.cuda.max_memory_allocated() / 1e9
+        elapsed, peak = milliseconds(step, samples=5), torch.cuda.max_memory_allocated() / 1e9
         print(f"{engine}, {name}, {recomputed} recomputed: {elapsed:.0f} ms, {peak:.1f} GB")
 
 

@@ -5,6 +5,7 @@
 Compiling takes nearly all the time, so each program is compiled by one rank for all.
 """
 
+import importlib
 import pathlib
 import pickle
 import sys
@@ -92,6 +93,8 @@ def main(folder, port, ranks, rank):
         coordinator_bind_address=address,
     )
     jax.devices()  # All ranks meet here, before any is busy.
+    # Another rank's kernels need Mosaic's runtime, which this rank may not have loaded yet.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     cases = read_once_written(folder / "cases")
     threading.Thread(target=compile_each, args=(cases[rank::ranks], folder), daemon=True).start()
     for case in cases:
