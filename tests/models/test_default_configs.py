@@ -1,5 +1,6 @@
 """Each family at its full size, as transformers' default config describes it."""
 
+import functools
 import os
 import re
 import types
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from jaxdsa._src.ops.probes.cases import Sample
 from jaxdsa._src.training import kernel_check
 from jaxdsa.nnx import new_model
 from tests.models.configs import FAMILIES, results_and_gradients
@@ -33,6 +35,11 @@ def default_config(family):
 def abstract_model(config, folder, **options):
     config.save_pretrained(folder)
     return nnx.eval_shape(lambda: new_model(folder, rngs=nnx.Rngs(0), **options))
+
+
+def has_kernels(traced):
+    names = (x.primitive.name for x in primitives(traced.jaxpr))
+    return any(re.search("pallas|mpmd|core_map", name) for name in names)
 
 
 @pytest.mark.transformers
@@ -63,9 +70,22 @@ def test_the_kernels_take_its_shapes(tmp_path, family, implementation):
     with as_if_on(one=1):
         model = abstract_model(default_config(family), tmp_path, **options)
         traced = jax.jit(results_and_gradients).trace(model, tokens, tokens)
-    assert any(
-        re.search("pallas|mpmd|core_map", x.primitive.name) for x in primitives(traced.jaxpr)
-    )
+    assert has_kernels(traced)
+
+
+@pytest.mark.new_jax
+@pytest.mark.parametrize("implementation", ["portable", exhaustive("mosaic_gpu")])
+@families
+def test_the_kernels_take_the_shapes_of_its_probes(tmp_path, family, implementation):
+    """Or the check on an untried GPU would compare the XLA path with itself, and warn."""
+    config = abstract_model(default_config(family), tmp_path).config
+    probes = kernel_check._of_model(Sample("bfloat16", 100), config)
+    with as_if_on(one=1):
+        for probe in {probe.name: probe for probe in probes}.values():
+            run = functools.partial(probe.function, implementation=implementation)
+            traced = jax.jit(run).trace(**probe.learning, **probe.fixed)
+            # XLA serves a block's norm at a width that the kernel's tiles do not divide.
+            assert has_kernels(traced) or probe.name == "a block's norm, 2880 wide", probe.name
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import jaxdsa
 from jaxdsa import reference
+from jaxdsa._src.ops.gated_delta_rule import core
 from tests.delta_support import (
     assert_passes_close,
     both_kinds,
@@ -187,7 +188,8 @@ def test_a_new_packing_compiles_nothing(path):
 
 
 @both_kinds
-def test_the_backward_pass_keeps_no_state_of_any_chunk(path, kind):
+def test_the_backward_pass_keeps_no_state_of_any_chunk(path, kind, monkeypatch):
+    monkeypatch.setattr(core, "_KEPT_SHARE", 0)  # With room, KDA keeps what it has prepared.
     tokens, heads, width = 4096, 4, 128
     case = delta_case(path, kind, segments([tokens]), (heads, heads), (width, width))
     run = functools.partial(jaxdsa.gated_delta_rule, implementation=path.implementation)

@@ -88,7 +88,7 @@ def _probes(sample: cases.Sample) -> list[Probe]:
         cases.selection(sample, 4, 128),
         cases.latent(sample, 64, 576, 512),
         cases.sparse_loss(sample, 4, 128, 576),
-        cases.dense_loss(sample, 4, 128, 192),
+        cases.dense_loss(sample, 4, 128, (2, 192)),
         cases.dense(sample, 8, 2, 128, 128),
         cases.dense(sample, 4, 2, 256, 256),
         cases.grouped(sample, 16, 2, 128, 1),

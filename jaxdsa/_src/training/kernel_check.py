@@ -100,25 +100,29 @@ def _probes(sample: cases.Sample, block: BlockConfig) -> Iterator[Probe]:
         yield cases.latent(sample, layer.num_attention_heads, layer.head_dim, layer.head_dim)
         yield cases.queries(sample, layer.head_dim, layer.qk_rope_head_dim // 2)
         if layer.has_indexer:
-            yield from _of_indexer(
-                sample, layer.index_n_heads, layer.index_head_dim, layer.head_dim
-            )
+            sizes = layer.index_n_heads, layer.index_head_dim
+            yield from _of_indexer(sample, *sizes, layer.head_dim, (layer.head_dim,))
     elif isinstance(layer, GroupedQueryAttentionConfig):
         group, dim = layer.num_attention_heads // layer.num_key_value_heads, layer.head_dim
         yield cases.dense(sample, 2 * group, 2, dim, dim)
         yield cases.elementwise(sample, dim)
         if (indexer := layer.indexer) is not None:
             yield cases.grouped(sample, 2 * group, 2, dim, indexer.block_size)
-            yield from _of_indexer(sample, indexer.num_heads, indexer.head_dim, dim)
+            yield from _of_indexer(sample, indexer.num_heads, indexer.head_dim, dim, (2, dim))
     else:
         rotary, latent = layer.qk_rope_head_dim, layer.kv_lora_rank
-        yield cases.dense(sample, 2, 2, layer.qk_nope_head_dim + rotary, layer.v_head_dim)
+        key = layer.qk_nope_head_dim + rotary
+        yield cases.dense(sample, 2, 2, key, layer.v_head_dim)
         if (indexer := layer.indexer) is not None:
             yield cases.latent(sample, layer.num_attention_heads, latent + rotary, latent)
-            yield from _of_indexer(sample, indexer.num_heads, indexer.head_dim, latent + rotary)
+            sizes = indexer.num_heads, indexer.head_dim
+            yield from _of_indexer(sample, *sizes, latent + rotary, (2, key))
 
 
-def _of_indexer(sample: cases.Sample, heads: int, dim: int, teacher_dim: int) -> Iterator[Probe]:
+def _of_indexer(
+    sample: cases.Sample, heads: int, dim: int, selected_dim: int, dense_key: tuple[int, ...]
+) -> Iterator[Probe]:
+    """A latent layer attends to selected latents, but in its warm-up to expanded keys."""
     yield cases.selection(sample, heads, dim)
-    yield cases.sparse_loss(sample, heads, dim, teacher_dim)
-    yield cases.dense_loss(sample, heads, dim, teacher_dim)
+    yield cases.sparse_loss(sample, heads, dim, selected_dim)
+    yield cases.dense_loss(sample, heads, dim, dense_key)

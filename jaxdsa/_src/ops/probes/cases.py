@@ -90,12 +90,14 @@ def sparse_loss(sample: Sample, index_heads: int, index_dim: int, dim: int) -> P
     )
 
 
-def dense_loss(sample: Sample, index_heads: int, index_dim: int, dim: int) -> Probe:
+def dense_loss(sample: Sample, index_heads: int, index_dim: int, key: tuple[int, ...]) -> Probe:
+    """The attention's `key` is [heads, width], or [width] for a latent that all heads share."""
+    dim = key[-1]
     ours, reference = (
         functools.partial(function, scale=dim**-0.5, dense=True)
         for function in (indexer_loss, attention.indexer_loss)
     )
-    teacher = sample.normal(query=(4, dim), kv=(2, dim)) | sample.packing
+    teacher = sample.normal(query=(4, dim), kv=key) | sample.packing
     student = sample.indexer(index_heads, index_dim, "index_")
     return Probe(
         f"dense loss, {index_heads} x {index_dim}/{dim}", ours, reference, student, teacher
