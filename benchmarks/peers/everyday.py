@@ -131,7 +131,10 @@ def main(job, engine, *tokenizer):
         if not all(step().isfinite() for _ in range(2)):
             raise SystemExit("The loss is not finite.")
         elapsed, peak = milliseconds(step, samples=5), torch.cuda.max_memory_allocated() / 1e9
-        print(f"{engine}, {name}, {recomputed} recomputed: {elapsed:.0f} ms, {peak:.1f} GB")
+        # As `benchmarks.models.command` times them. A GPU slows down under a lasting load.
+        sustained = milliseconds(lambda: [step() for _ in range(10)], samples=1) / 10
+        times = f"{elapsed:.0f} ms, {sustained:.0f} in ten steps without a pause"
+        print(f"{engine}, {name}, {recomputed} recomputed: {times}, {peak:.1f} GB")
 
 
 if __name__ == "__main__":
