@@ -14,10 +14,10 @@ from jaxdsa._src.layers.common.narrow_kernel import narrow_kernels, with_wide_ke
 from jaxdsa._src.models.fp8 import projections_in_fp8
 from jaxdsa._src.models.remat import POLICIES
 from jaxdsa._src.ops.fp8 import FP8
-from jaxdsa._src.training.costs.cluster import Cluster
 from jaxdsa._src.training.step import _COMPILER_OPTIONS
 from jaxdsa.nnx import add_lora, load_model, new_model
 from tests.checkpoints.narrow_sources import published
+from tests.fp8_support import compiled_for_an_h100
 from tests.models.configs import FAMILIES, IDS, TOKENS, WHOLE_TILES, tiny_model, write_config
 from tests.models.test_remat import abstract_llama, at_level, kept_by_three_layers, run
 from tests.ops.test_fp8 import skip_without_fp8
@@ -175,7 +175,6 @@ def test_the_kernels_and_matrix_units_stay_near_float32(tmp_path, family):
 def test_the_compiler_gives_each_product_to_cublas_and_transposes_no_stack(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 3, "head_dim": 64}
     source = write_config(tmp_path, "llama", **sizes)
-    mesh = jax.sharding.Mesh(Cluster(1).devices(), ("data",))
 
     def new():
         options = {"dtype": "bfloat16", "param_dtype": "bfloat16", "implementation": "xla"}
@@ -184,13 +183,9 @@ def test_the_compiler_gives_each_product_to_cublas_and_transposes_no_stack(tmp_p
         model.remat = "elementwise"
         return model
 
-    def placed(x):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
-
-    arguments = jax.tree.map(placed, (nnx.eval_shape(new), np.zeros((1, 64), np.int32)))
-    with jax.set_mesh(mesh):
-        passes = jax.jit(jax.grad(lambda model, tokens: model.log_probs(tokens)[0].sum()))
-        text = passes.lower(*arguments).compile(_COMPILER_OPTIONS).as_text()
+    passes = jax.grad(lambda model, tokens: model.log_probs(tokens)[0].sum())
+    arguments = nnx.eval_shape(new), np.zeros((1, 64), np.int32)
+    text = compiled_for_an_h100(passes, _COMPILER_OPTIONS, *arguments)
     products = [line for line in text.splitlines() if '"__cublas$lt$matmul$f8"' in line]
     assert len(products) == 3 * 7
     assert sum('"beta":1' in line for line in products) == 2 * 7  # These add an adapter's term.

@@ -15,7 +15,7 @@ from jaxdsa._src.base.quantizing import quantized
 from jaxdsa._src.ops.fp8 import Update, check_fp8, product_in_fp8
 from jaxdsa._src.ops.probes.cases import Sample
 from jaxdsa._src.ops.probes.experts import fp8_experts
-from jaxdsa._src.training.costs.cluster import Cluster
+from tests.fp8_support import compiled_for_an_h100
 
 TOKENS, INPUTS, OUTPUTS, RANK = 37, 70, 45, 3
 SUMS = 1e-6
@@ -167,16 +167,10 @@ def test_the_matrix_units_give_what_a_cpu_does(sizes):
 @pytest.mark.assembled
 def test_the_xla_path_rounds_rows_on_a_gpu_too():
     """There, XLA leaves out a conversion that the next one undoes."""
-    mesh = jax.sharding.Mesh(Cluster(1).devices(), ("data",))
 
     def compiled(function, **arrays):
-        where = jax.NamedSharding(mesh, jax.P())
-        shapes = {
-            k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for k, x in arrays.items()
-        }
-        with jax.set_mesh(mesh):
-            lowered = jax.jit(functools.partial(function, implementation="xla")).lower(**shapes)
-        return lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
+        on_xla = functools.partial(function, implementation="xla")
+        return compiled_for_an_h100(on_xla, {"xla_gpu_enable_triton_gemm": False}, **arrays)
 
     probe = fp8_experts(Sample("bfloat16", 37))
     assert "f8e4m3fn[37,1024]" in compiled(probe.function, **probe.fixed)
