@@ -1,4 +1,4 @@
-"""Norms, rotations, the convolution and the mixing of streams, against formulas in float64."""
+"""Norms, rotations, the convolution and hyper-connections, against formulas in float64."""
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,13 @@ from jaxdsa._src.ops.elementwise.core import (
     sinkhorn,
     transform_heads,
     unit_queries,
+)
+from jaxdsa._src.ops.stream_reading.core import (
+    Reader,
+    Reading,
+    ReadingOptions,
+    read_streams,
+    reading_backend,
 )
 from tests.support import assert_close, in_float64, normal, with_gradients
 
@@ -97,3 +104,28 @@ def check_mixing(path, shape, steps):
         return mix_streams(backend, Mixed(streams, update, jnp.concatenate([mixing, shares], 2)))
 
     check(path, ours, formula, (streams, update, logits, shares), cotangent)
+
+
+def reading_formula(streams, reader):
+    flat, count = streams.reshape(*streams.shape[:2], -1), streams.shape[2]
+    unit = flat / jnp.sqrt(jnp.mean(flat * flat, axis=-1, keepdims=True) + 0.1)
+    logits = unit @ reader.matrix.T * reader.scales + reader.biases
+    x = jnp.einsum("btn,btnc->btc", jax.nn.sigmoid(logits[..., :count]) + 0.01, streams)
+    return Reading(x, logits[..., count:], streams if logits.shape[2] > count else None)
+
+
+def check_reading(path, shape, logits, matrix_type):
+    """The cotangents are sized so that each term of the streams' gradient counts."""
+    batch, tokens, count, width = shape
+    streams, d_later = (normal(seed, *shape, dtype=path.dtype) for seed in range(2))
+    matrix = (normal(2, logits, count * width) / (count * width) ** 0.5).astype(matrix_type)
+    reader = Reader(matrix, 1 + normal(3, logits) / 4, normal(4, logits))
+    d_logits = normal(5, batch, tokens, logits - count) * width**0.5
+    d_x = normal(6, batch, tokens, width, dtype=path.dtype)
+    given = (streams, reader), (), Reading(d_x, d_logits, d_later if logits > count else None)
+    options = ReadingOptions(0.1, 0.01, reading_backend(path.dtype, path.implementation))
+    got = jax.jit(with_gradients(lambda *x: read_streams(*x, options)))(*given)
+    want = in_float64(with_gradients(reading_formula), *given)
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        is_rounded = ours.dtype == jnp.bfloat16
+        assert_close(ours, theirs, max(path.tolerance, 2**-8 * is_rounded))

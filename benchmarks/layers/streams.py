@@ -28,6 +28,8 @@ CONFIG = StreamsConfig(
 )
 # How many arrays of the input's size a kernel reads and writes. A layer's output is a quarter.
 TRIPS = {
+    "elementwise_stream_products": 1,
+    "elementwise_stream_gradient": 3.25,
     "elementwise_mix": 2.25,
     "elementwise_mix_backward": 3.5,
     "elementwise_queries": 2,

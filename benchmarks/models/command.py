@@ -27,10 +27,9 @@ import numpy as np
 
 from benchmarks.common import random_checkpoint
 from benchmarks.common.measuring import report, wait_for_the_gpu
-from benchmarks.models.steps import JOBS
+from benchmarks.models.steps import JOBS, LONGEST_CHAT, SHORTEST_CHAT
 
 _DATA_TOKENS = 3_000_000  # Enough for a held-out part of the largest size.
-_SHORTEST_CHAT, _LONGEST_CHAT = 150, 1200
 
 
 def write_data(job, file):
@@ -48,10 +47,8 @@ def write_data(job, file):
     if job.answer_share == 1:
         rows = [{"text": text(job.length - 1)} for _ in range(_DATA_TOKENS // job.length)]
     else:
-        count = 2 * _DATA_TOKENS // (_SHORTEST_CHAT + _LONGEST_CHAT)
-        rows = [
-            {"messages": chat(n)} for n in random.integers(_SHORTEST_CHAT, _LONGEST_CHAT, count)
-        ]
+        count = 2 * _DATA_TOKENS // (SHORTEST_CHAT + LONGEST_CHAT)
+        rows = [{"messages": chat(n)} for n in random.integers(SHORTEST_CHAT, LONGEST_CHAT, count)]
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

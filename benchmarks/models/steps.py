@@ -3,7 +3,7 @@
     python -m benchmarks.models.steps JOB [JOB ...] [--remat LEVEL ...] [--kernels] [--plan]
 
 Every level must give the loss and the gradients' norm of the first. `benchmarks.peers.everyday`
-times PyTorch on the jobs that have short rows.
+times PyTorch on some of the same jobs.
 """
 
 import argparse
@@ -43,6 +43,7 @@ from jaxdsa.training import Config, next_token
 # The levels round differently in bfloat16, which a norm over all gradients mostly averages out.
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-3, 2e-2
 LONGEST_CHECKED = 32_768  # A longer row is checked as several documents, which is quicker.
+SHORTEST_CHAT, LONGEST_CHAT = 150, 1200
 
 
 class Job(NamedTuple):
@@ -52,7 +53,7 @@ class Job(NamedTuple):
     lora: int = 16
     layers: int | None = None  # By default, all.
     gigabytes: int = 76  # What JAX has of an H100.
-    answer_share: float = 1.0
+    answer_share: float = 1.0  # Below 1, a row is packed with chats that end in such answers.
     lora_targets: str | None = None
     fp8: bool = False
     quantize: str | None = None
@@ -64,6 +65,7 @@ JOBS = {
     "full": Job("qwen3-1.7b", 8, 2048, lora=0),
     "lora-30gb": Job("qwen3-8b", 4, 2048, gigabytes=30),
     "lora-chats": Job("qwen3-8b", 4, 2048, answer_share=1 / 3),
+    "dense": Job("qwen3-0.6b", 1, 32_768, lora=0),
     "hybrid": Job("qwen3.5-2b", 1, 32_768, lora=0),
     "long": Job("qwen3-8b", 1, 262_144),
     "experts": Job("qwen3-30b-a3b", 4, 2048, layers=12),
@@ -131,10 +133,15 @@ def compiled_start(blueprint, mesh, narrow=None):
 
 
 def random_row(job, document, seed):
-    tokens = np.random.default_rng(seed).integers(0, 100_000, job.length, np.int32)
-    places = np.arange(job.length, dtype=np.int32)
-    trained = places >= (1 - job.answer_share) * job.length
-    return Row(tokens=tokens, segment_ids=1 + places // document, trained=trained)
+    random, places = np.random.default_rng(seed), np.arange(job.length, dtype=np.int32)
+    tokens = random.integers(0, 100_000, job.length, np.int32)
+    if job.answer_share == 1:
+        return Row(tokens=tokens, segment_ids=1 + places // document, trained=places >= 0)
+    lengths = random.integers(SHORTEST_CHAT, LONGEST_CHAT, job.length)
+    bounds = np.r_[0, lengths.cumsum()].clip(max=job.length)
+    ids = np.searchsorted(bounds, places, side="right").astype(np.int32)
+    trained = places >= bounds[ids] - job.answer_share * (bounds[ids] - bounds[ids - 1])
+    return Row(tokens=tokens, segment_ids=ids, trained=trained)
 
 
 def random_batch(job, feeder, document):

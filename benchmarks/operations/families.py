@@ -22,11 +22,17 @@ import numpy as np
 import optax
 
 import jaxdsa
-from benchmarks.common import published_models
 from benchmarks.common.measuring import kernel_times, milliseconds, normal, relative_error, report
 from benchmarks.common.published_layer import COMPILER_OPTIONS, TWO_RUNS_TOLERANCE
-from benchmarks.models.whole_model import expert_passes
-from benchmarks.operations import causal_attention, indexer, sparse_attention, sparse_mla, xla_path
+from benchmarks.common.published_models import fresh_model
+from benchmarks.layers.expert_block import expert_passes
+from benchmarks.operations import (
+    causal_attention,
+    gated_delta_rule,
+    indexer,
+    sparse_attention,
+    sparse_mla,
+)
 from jaxdsa._src.ops.causal_attention.core import dense_options
 from jaxdsa._src.ops.implementation import families_here
 from jaxdsa._src.ops.sparse_attention.core import sparse_attention_options
@@ -41,6 +47,22 @@ class Row(NamedTuple):
     with_xla: bool = False
     steps: int = 1
     updates_first_input: bool = False  # It then gives that input anew, before its results.
+
+
+def dense(case):
+    passes, inputs = causal_attention.both_passes, causal_attention.inputs_of
+    return Row(functools.partial(passes, case), functools.partial(inputs, case))
+
+
+def delta_rule(kind):
+    sizes = gated_delta_rule.CASES["one document"]
+    inputs = functools.partial(gated_delta_rule.delta_inputs, kind, *sizes)
+    return Row(gated_delta_rule.both_passes, inputs)
+
+
+def selection(*inputs, **options):
+    """The mean row, since a near tie may fall either way."""
+    return jaxdsa.indexer_topk(*inputs, topk=indexer.TOPK, **options).mean(axis=-1)
 
 
 def sparse_mla_inputs():
@@ -73,7 +95,7 @@ def grouped(shape):
 
 
 def new_model(name, changes=None, implementation=None):
-    model = published_models.fresh_model(name, changes, implementation=implementation)
+    model = fresh_model(name, changes, implementation=implementation)
     model.source = None
     return model
 
@@ -100,22 +122,24 @@ def experts():
 def training_step():
     """`qwen3-1.7b` on 8 rows of 2,048, with every block recomputed."""
 
+    optimizer = optax.adamw(1e-5)
+
     def new(implementation=None):
         model = new_model("qwen3-1.7b", None, implementation)
         model.remat = True
         return model
 
     def step(held, tokens, implementation):
-        (weights, state), optimizer = held, published_models.OPTIMIZER
+        weights, state = held
         model = with_weights(new, weights, implementation)
-        loss, gradients = published_models.loss_and_gradients(model, tokens)
+        loss, gradients = jax.value_and_grad(lambda x: -x.log_probs(tokens)[0].mean())(model)
         updates, state = optimizer.update(jax.tree.leaves(gradients), state, weights)
         return (jax.tree.map(jnp.add, weights, updates), state), (loss, optax.tree.norm(gradients))
 
     def inputs():
         weights = jax.tree.leaves(new())
         tokens = jax.random.randint(jax.random.key(0), (8, 2048), 0, 100_000)
-        return (weights, published_models.OPTIMIZER.init(weights)), tokens
+        return (weights, optimizer.init(weights)), tokens
 
     return Row(step, inputs, updates_first_input=True)
 
@@ -184,11 +208,12 @@ def delta_step(x, state, implementation):
 
 
 ROWS = {
-    "dense": Row(*xla_path.CASES["causal_attention, both passes"]),
-    "gdn": Row(*xla_path.CASES["GDN, both passes"]),
-    "kda": Row(*xla_path.CASES["KDA, both passes"]),
+    "dense": dense(causal_attention.Case()),
+    "dense_256": dense(causal_attention.Case((16, 2, 256, 256))),
+    "gdn": delta_rule("GDN"),
+    "kda": delta_rule("KDA"),
     "sparse_mla": Row(sparse_mla.both_passes, sparse_mla_inputs),
-    "topk": Row(*xla_path.CASES["indexer_topk"]),
+    "topk": Row(selection, functools.partial(indexer.index_inputs, TOKENS)),
     "sparse_loss": Row(functools.partial(indexer.both_passes, jaxdsa), sparse_loss_inputs),
     "experts": experts(),
     **{f"grouped_{name}": grouped(shape) for name, shape in sparse_attention.SHAPES.items()},

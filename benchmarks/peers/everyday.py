@@ -1,6 +1,6 @@
 """Times PyTorch on the jobs of `benchmarks.models.steps`, with random weights.
 
-    python -m benchmarks.peers.everyday lora|full|experts compiled|liger|unsloth [TOKENIZER]
+    python -m benchmarks.peers.everyday lora|full|experts|dense compiled|liger|unsloth [TOKENIZER]
 
 It needs PEFT, and Liger-Kernel or Unsloth for those engines. Unsloth loads only whole checkpoints,
 so give it the folder or the name of any Qwen3 tokenizer. Each engine is timed with every block
@@ -23,11 +23,12 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.common.published_configs import MODELS
 from benchmarks.peers.models import LOSS_TOKENS, fresh_model, milliseconds, summed_loss
 
-LENGTH, RANK = 2048, 16
-JOBS = {  # A model, the rows, and any changes of its config.
-    "lora": ("qwen3-8b", 4, {}),
-    "full": ("qwen3-1.7b", 8, {}),
-    "experts": ("qwen3-30b-a3b", 4, {"num_hidden_layers": 12}),
+RANK = 16
+JOBS = {  # A model, the rows and their length, and any changes of its config.
+    "lora": ("qwen3-8b", (4, 2048), {}),
+    "full": ("qwen3-1.7b", (8, 2048), {}),
+    "experts": ("qwen3-30b-a3b", (4, 2048), {"num_hidden_layers": 12}),
+    "dense": ("qwen3-0.6b", (1, 32_768), {}),
 }
 ADAPTED = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 ATTENTIONS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
@@ -84,7 +85,7 @@ def with_unsloth(fields, adapts, tokenizer):
         torch.cuda.empty_cache()
         model, _ = FastLanguageModel.from_pretrained(
             folder,
-            max_seq_length=LENGTH,
+            max_seq_length=max(length for _, (_, length), _ in JOBS.values()),
             dtype=torch.bfloat16,
             load_in_4bit=False,
             full_finetuning=not adapts,
@@ -108,11 +109,11 @@ def stop_recomputing(model):
 
 
 def main(job, engine, *tokenizer):
-    name, rows, changes = JOBS[job]
-    model, loss_of = ENGINES[engine](MODELS[name] | changes, job != "full", *tokenizer)
+    name, shape, changes = JOBS[job]
+    model, loss_of = ENGINES[engine](MODELS[name] | changes, job in ("lora", "experts"), *tokenizer)
     learning = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
-    tokens = torch.randint(100_000, (rows, LENGTH), device="cuda")
+    tokens = torch.randint(100_000, shape, device="cuda")
 
     @sdpa_kernel(ATTENTIONS, set_priority=True)
     def step():

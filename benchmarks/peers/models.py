@@ -1,6 +1,6 @@
 """Times transformers on the models of `benchmarks/models`, with random weights.
 
-    python -m benchmarks.peers.models qwen3-0.6b|qwen3.5-2b eager|compiled|decoding ...
+    python -m benchmarks.peers.models qwen3-0.6b|qwen3.5-2b training|decoding ...
 
 Qwen3.5 needs FLA and FlashQLA, as in `peers/operations.py`. Results are checked only to be finite.
 """
@@ -42,13 +42,10 @@ def summed_loss(states, table, targets):
     return functional.cross_entropy((states @ table.T).float(), targets, reduction="sum")
 
 
-def time_training(fields, compiles):
+def time_training(fields):
     """Float32 parameters, bfloat16 products, fused AdamW, cuDNN, and every block recomputed."""
     model = fresh_model(fields, torch.float32).train()
     model.gradient_checkpointing_enable()
-    for block in model.model.layers if compiles else ():
-        block.forward = torch.compile(block.forward)
-    loss_of = torch.compile(summed_loss) if compiles else summed_loss
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     row = torch.randint(fields["vocab_size"], (TOKENS + 1,), device="cuda")
 
@@ -58,7 +55,7 @@ def time_training(fields, compiles):
             states = model.model(row[None, :-1], use_cache=False).last_hidden_state[0]
             table = model.lm_head.weight.bfloat16()
             pieces = zip(states.split(LOSS_TOKENS), row[1:].split(LOSS_TOKENS), strict=True)
-            loss = sum(checkpoint(loss_of, x, table, y, use_reentrant=False) for x, y in pieces)
+            loss = sum(checkpoint(summed_loss, x, table, y, use_reentrant=False) for x, y in pieces)
         (loss / TOKENS).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -89,8 +86,7 @@ def time_decoding(fields, batch):
 
 
 JOBS = {
-    "eager": lambda fields: time_training(fields, compiles=False),
-    "compiled": lambda fields: time_training(fields, compiles=True),
+    "training": time_training,
     "decoding": lambda fields: "; ".join(time_decoding(fields, batch) for batch in (1, 32)),
 }
 

@@ -6,8 +6,20 @@ import numpy as np
 import pytest
 
 from jaxdsa._src.ops.elementwise.pooling import pool
-from jaxdsa._src.ops.elementwise.stream_logits import stream_logits
-from tests.elementwise_support import check_convolution, check_heads, check_mixing, check_queries
+from jaxdsa._src.ops.stream_reading.core import (
+    Reader,
+    ReadingOptions,
+    read_streams,
+    reading_backend,
+)
+from tests.elementwise_support import (
+    check_convolution,
+    check_heads,
+    check_mixing,
+    check_queries,
+    check_reading,
+    reading_formula,
+)
 from tests.support import assert_close, in_float64, normal, segments, with_gradients
 
 
@@ -64,14 +76,24 @@ def test_pooling_reads_only_members():
     assert_close(got, in_float64(with_gradients(formula), *given), 2e-5)
 
 
-def test_logits_of_bfloat16_streams_are_as_accurate_as_float32(path):
-    def formula(streams, matrix):
-        flat = streams.reshape(2, 5, -1)
-        return flat @ matrix.T / jnp.sqrt(jnp.mean(flat * flat, axis=-1, keepdims=True) + 0.1)
+@pytest.mark.parametrize(
+    ("shape", "logits", "matrix_type"),
+    [
+        ((2, 131, 4, 1024), 24, np.float32),
+        ((2, 131, 4, 192), 24, jnp.bfloat16),
+        ((1, 7, 3, 70), 3, np.float32),  # The head's, which does not write.
+        ((3, 2, 6, 64), 48, np.float32),  # More columns than a block takes.
+    ],
+)
+def test_reading_streams(path, shape, logits, matrix_type):
+    check_reading(path, shape, logits, matrix_type)
 
-    inputs = normal(0, 2, 5, 3, 70, dtype=jnp.bfloat16), normal(1, 15, 210)
-    given = inputs, (), normal(2, 2, 5, 15)
-    got = jax.jit(with_gradients(lambda *x: stream_logits(*x, 0.1)))(*given)
-    want = in_float64(with_gradients(formula), *given)
-    assert_close(got[0], want[0], 2e-6)
-    assert_close(got[1], want[1], 2**-7)
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_logits_of_16_bit_streams_are_as_accurate_as_float32(path, dtype):
+    """One row of the matrix is too small for float16."""
+    streams, sizes = normal(0, 2, 5, 3, 70, dtype=dtype), np.float32([1] * 14 + [1e-5])
+    reader = Reader(normal(1, 15, 210) * sizes[:, None], 1 / sizes, normal(2, 15))
+    options = ReadingOptions(0.1, 0.01, reading_backend(dtype, path.implementation))
+    got = jax.jit(lambda *x: read_streams(*x, options).logits)(streams, reader)
+    assert_close(got, in_float64(reading_formula, streams, reader).logits, 2e-6)

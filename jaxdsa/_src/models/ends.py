@@ -21,6 +21,7 @@ from jaxdsa._src.models.learned_rope import LearnedRope
 from jaxdsa._src.models.mtp import MtpDepth
 from jaxdsa._src.models.sharding import ParameterAxes
 from jaxdsa._src.ops.chosen_log_probs import chosen_log_probs
+from jaxdsa._src.ops.implementation import Implementation
 from jaxdsa._src.ops.log_probs import target_log_probs
 from jaxdsa._src.ops.logit_cap import capped
 from jaxdsa._src.parallel.context import ContextParallel, checked_segment_ids, run_sharded
@@ -52,6 +53,7 @@ class Ends(nnx.Module):
         config: ModelConfig,
         dtype: DTypeLike,
         cp: ContextParallel | None,
+        implementation: Implementation | None,
         placement: ParameterAxes,
         route_tables: RouteTables | None,
         embed_tokens: nnx.Embed,
@@ -62,6 +64,7 @@ class Ends(nnx.Module):
         rotary_emb: LearnedRope | None,
     ) -> None:
         self.config, self.dtype, self.cp = config, dtype, cp
+        self.implementation = implementation
         self.placement: ParameterAxes = nnx.static(placement)
         self.route_tables: RouteTables | None = nnx.static(route_tables)
         self.embed_tokens, self.hc_head, self.norm = embed_tokens, hc_head, norm
@@ -118,7 +121,7 @@ class Ends(nnx.Module):
         """The head's input, from the last block's output or from that of an MTP `depth`."""
         connection = self.hc_head if depth is None else depth.hc_head
         norm = self.norm if depth is None or depth.norm is None else depth.norm
-        x = norm(read_residual(connection, x, self.cp)[0])
+        x = norm(read_residual(connection, x, self.cp, self.implementation)[0])
         if self.head_bias is not None:
             x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
         return jnp.where(segment_ids[..., None] != 0, x, 0)

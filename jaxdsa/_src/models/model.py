@@ -242,6 +242,7 @@ class LanguageModel(nnx.Module):
             config=self.config,
             dtype=self.options.dtype,
             cp=cp,
+            implementation=self.options.implementation,
             placement=self.options.placement,
             route_tables=self.route_tables,
             embed_tokens=self.embed_tokens,

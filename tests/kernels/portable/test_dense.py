@@ -1,10 +1,11 @@
-"""Portable dense attention and experts in the interpreter."""
+"""Portable dense attention, experts and the reading of streams, in the interpreter."""
 
 import numpy as np
 import pytest
 
 from tests import step_support as steps
 from tests.dense_support import check_dense, check_masked, dense_case
+from tests.elementwise_support import check_reading
 from tests.experts_support import check_experts
 from tests.kernels.interpreter import interpreting
 from tests.support import PORTABLE, segments
@@ -32,6 +33,10 @@ def test_a_mask_within_the_ranges():
 
 def test_a_decoding_step():
     steps.dense(PORTABLE, 1)
+
+
+def test_reading_streams():
+    check_reading(PORTABLE, (1, 70, 2, 100), 32, np.float32)
 
 
 def test_experts():

@@ -19,6 +19,7 @@ from jaxdsa._src.contracts.indexer_topk import IndexerTopkBackend
 from jaxdsa._src.contracts.rms_norm import RmsNormBackend
 from jaxdsa._src.contracts.sparse_attention import SparseAttentionBackend
 from jaxdsa._src.contracts.sparse_mla import SparseMlaBackend
+from jaxdsa._src.contracts.stream_reading import StreamReadingBackend
 
 
 class Kernels(NamedTuple):
@@ -33,6 +34,7 @@ class Kernels(NamedTuple):
     experts: ExpertsBackend | None = None
     elementwise: ElementwiseBackend | None = None
     norm: RmsNormBackend | None = None
+    stream_reading: StreamReadingBackend | None = None
     decoding: DecodingBackend | None = None
 
 

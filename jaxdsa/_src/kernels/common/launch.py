@@ -40,6 +40,26 @@ def launches_kernels(function: Function) -> Function:
     return cast(Function, wrap(lambda *arrays, **options: specialised(**options)(*arrays)))
 
 
+def launches_unbatched(function: Function) -> Function:
+    """`launches_kernels` for a function whose arrays have no batch axis: `vmap` becomes a loop."""
+
+    @launches_kernels
+    def each(*arrays: object, **options: object) -> object:
+        if len(jax.tree.leaves(arrays)[0]) > 1:
+            return jax.lax.map(lambda one: function(*one, **options), arrays)
+        return _with_batch(function(*_without_batch(arrays), **options))
+
+    @functools.wraps(function)
+    def launch(*arrays: object, **options: object) -> object:
+        return _without_batch(each(*_with_batch(arrays), **options))
+
+    return cast(Function, launch)
+
+
+_with_batch = functools.partial(jax.tree.map, lambda x: x[None])
+_without_batch = functools.partial(jax.tree.map, lambda x: x[0])
+
+
 def pallas_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
     """`plgpu.kernel`, with barriers against two faults of XLA in scans.
 

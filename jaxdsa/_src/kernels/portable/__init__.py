@@ -11,6 +11,7 @@ from jaxdsa._src.kernels.portable.costs import COSTS
 def _load() -> Kernels:
     from jaxdsa._src.kernels.common import rms_norm
     from jaxdsa._src.kernels.common.elementwise import backend as elementwise
+    from jaxdsa._src.kernels.portable import stream_reading
     from jaxdsa._src.kernels.portable.delta.backend import BACKEND as delta
     from jaxdsa._src.kernels.portable.dense import backend as dense
     from jaxdsa._src.kernels.portable.experts import backend as experts
@@ -28,6 +29,7 @@ def _load() -> Kernels:
         experts=experts,
         elementwise=elementwise,
         norm=rms_norm,
+        stream_reading=stream_reading,
     )
 
 

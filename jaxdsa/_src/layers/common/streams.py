@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -11,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxdsa._src.base.arrays import wide_type
 from jaxdsa._src.base.checks import check_integer, check_sizes
 from jaxdsa._src.base.varying import varying_like
 from jaxdsa._src.contracts.elementwise import ElementwiseBackend, Mixed, SinkhornOptions
@@ -19,8 +19,14 @@ from jaxdsa._src.layers.common.parts import Parts
 from jaxdsa._src.layers.common.projection import project
 from jaxdsa._src.ops import remat
 from jaxdsa._src.ops.elementwise.core import elementwise_backend, mix_streams, sinkhorn
-from jaxdsa._src.ops.elementwise.stream_logits import stream_logits
 from jaxdsa._src.ops.implementation import Implementation
+from jaxdsa._src.ops.stream_reading.core import (
+    Reader,
+    Reading,
+    ReadingOptions,
+    read_streams,
+    reading_backend,
+)
 from jaxdsa._src.parallel.context import ContextParallel, run_sharded
 from jaxdsa._src.parallel.shards import Shards
 
@@ -41,9 +47,9 @@ def read_residual(
     connection: Connection | None,
     x: jax.Array,
     cp: ContextParallel | None,
-    implementation: Implementation | None = None,
+    implementation: Implementation | None,
 ) -> Read:
-    """Without a connection, x is one plain stream. Only the writing depends on `implementation`."""
+    """Without a connection, x is one plain stream."""
     if connection is None:
         return x, lambda y: x + y
     return connection.read(x, cp, implementation)
@@ -159,34 +165,30 @@ class HyperConnection(Connection):
         if cp is not None:  # Each token stands alone here, so the order of tokens does not matter.
             cp = dataclasses.replace(cp, layout="contiguous")
         config, parameters = self.config, (self.fn[...], self.scale[...], self.base[...])
-        x, logits = run_sharded(_read, cp, (streams, parameters), ("B T", ""), "B T", config=config)
+        reads_with = reading_backend(streams.dtype, implementation)
+        reading = ReadingOptions(config.rms_norm_eps, config.hc_eps, reads_with)
+        x, logits, passed_on = run_sharded(
+            _read, cp, (streams, parameters), ("B T", ""), "B T", options=reading
+        )
 
         def write(y: jax.Array) -> jax.Array:
             # The shares' gradient reads y. To recompute it would take the layer's last products.
             y = checkpoint_name(lax.optimization_barrier(y), remat.OUTPUT)
             backend = elementwise_backend(streams.dtype, implementation)
-            arrays, options = (streams, y, logits), {"config": config, "backend": backend}
+            arrays, options = (passed_on, y, logits), {"config": config, "backend": backend}
             return run_sharded(_write, cp, arrays, ("B T",) * 3, "B T", None, **options)
 
         return x, write
 
 
 def _read(
-    _: Shards, streams: jax.Array, parameters: tuple[jax.Array, ...], *, config: StreamsConfig
-) -> tuple[jax.Array, jax.Array]:
+    _: Shards, streams: jax.Array, parameters: tuple[jax.Array, ...], *, options: ReadingOptions
+) -> Reading:
     """The layer's input, and the logits of the weights to write and to mix with."""
-    (matrix, scales, biases), count = varying_like(parameters, streams), config.hc_mult
+    (matrix, scales, biases), count = varying_like(parameters, streams), streams.shape[2]
     part_of_logit = jnp.array([min(logit // count, 2) for logit in range(len(biases))])
-    logits = stream_logits(streams, matrix, config.rms_norm_eps)
-    logits = logits * scales.astype(logits.dtype)[part_of_logit][None, None] + biases[None, None]
-    shares = jax.nn.sigmoid(logits[..., :count]) + config.hc_eps
-    return _weighted_sum(shares, streams), logits[..., count:]
-
-
-# Without the checkpoint, a float32 copy of the streams would be kept.
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _weighted_sum(shares: jax.Array, streams: jax.Array) -> jax.Array:
-    return (shares[..., None] * streams).sum(axis=2).astype(streams.dtype)
+    by_logit = scales.astype(wide_type(streams.dtype))[part_of_logit]
+    return read_streams(streams, Reader(matrix, by_logit, biases), options)
 
 
 def _write(

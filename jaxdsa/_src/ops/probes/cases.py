@@ -30,6 +30,12 @@ from jaxdsa._src.ops.probes.probe import Inputs, Probe
 from jaxdsa._src.ops.rms_norm.core import Branched, norm_options, rms_norm
 from jaxdsa._src.ops.sparse_attention.api import sparse_attention
 from jaxdsa._src.ops.sparse_mla.api import sparse_mla
+from jaxdsa._src.ops.stream_reading.core import (
+    Reader,
+    ReadingOptions,
+    read_streams,
+    reading_backend,
+)
 from jaxdsa._src.reference import attention, delta_rule
 
 
@@ -198,18 +204,24 @@ def queries(sample: Sample, dim: int, pairs: int) -> Probe:
 
 
 def streams(sample: Sample, count: int) -> Probe:
-    """Sinkhorn's steps, and the mixing of residual streams."""
+    """A hyper-connection: its reading, Sinkhorn's steps, and the mixing of residual streams."""
+    width, logits = 1024, count * (count + 2)
 
     def run(
-        x: jax.Array, update: jax.Array, logits: jax.Array, implementation: Implementation | None
+        x: jax.Array, matrix: jax.Array, biases: jax.Array, implementation: Implementation | None
     ) -> jax.Array:
+        options = ReadingOptions(1e-6, 1e-6, reading_backend(x.dtype, implementation))
+        read = read_streams(x, Reader(matrix, jnp.ones(logits), biases[0, 0]), options)
+        assert read.streams is not None
         backend = elementwise_backend(x.dtype, implementation)
-        start = jnp.exp(logits.astype(jnp.float32))
+        start = jnp.exp(read.logits.reshape(*x.shape[:2], count + 1, count))
         mixing = sinkhorn(backend, start[:, :, :count], SinkhornOptions(20, 1e-6))
         weights = jnp.concatenate([mixing, start[:, :, count:]], axis=2)
-        return mix_streams(backend, Mixed(x, update, weights))
+        return mix_streams(backend, Mixed(read.streams, read.x, weights))
 
-    inputs = sample.normal(x=(count, 1024), update=(1024,), logits=(count + 1, count))
+    matrix = np.random.default_rng(2).standard_normal((logits, count * width), np.float32)
+    inputs = sample.normal(x=(count, width), biases=(logits,))
+    inputs["matrix"] = matrix / (count * width) ** 0.5
     return Probe(f"hyper-connections, {count} streams", run, None, inputs, {})
 
 

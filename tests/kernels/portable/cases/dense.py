@@ -10,7 +10,9 @@ from jaxdsa._src.base.narrow import narrow_shapes
 from jaxdsa._src.contracts.elementwise import Convolved, HeadOptions, Heads, Mixed, SinkhornOptions
 from jaxdsa._src.contracts.experts import ExpertTiles, Matrices, Rows
 from jaxdsa._src.contracts.rms_norm import States
+from jaxdsa._src.contracts.stream_reading import GradientTerms
 from jaxdsa._src.kernels.common import rms_norm
+from jaxdsa._src.kernels.portable import stream_reading
 from jaxdsa._src.kernels.portable.dense import backend
 from jaxdsa._src.kernels.portable.experts import backend as experts
 
@@ -87,6 +89,18 @@ def streams_and_queries():
     return run, (Shape((1, 16, 2, 128), jnp.bfloat16), wide((1, 16, 32)), wide((1, 16, 3, 2)))
 
 
+def reading_streams():
+    def run(streams, matrix, shares):
+        flat = streams.reshape(1, 256, -1)
+        products, squares = stream_reading.products_and_squares(flat, matrix)
+        d_products = products.astype(streams.dtype)
+        given = streams, streams, shares, streams[:, :, 0], d_products, matrix, squares
+        return stream_reading.streams_gradient(GradientTerms(*given))
+
+    streams, matrix = (Shape(x, jnp.bfloat16) for x in ((1, 256, 4, 1024), (72, 4096)))
+    return run, (streams, matrix, Shape((1, 256, 4), jnp.float32))
+
+
 def norm():
     def run(inputs):
         out = rms_norm.forward(inputs, epsilon=1e-6)
@@ -105,5 +119,6 @@ CASES = {
     "narrow_experts": narrow_products,
     "elementwise": elementwise,
     "streams_and_queries": streams_and_queries,
+    "reading_streams": reading_streams,
     "norm": norm,
 }

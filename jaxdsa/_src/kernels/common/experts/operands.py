@@ -1,21 +1,17 @@
 """The operands of the experts' products, in the form that both families' kernels take."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxdsa._src.base.narrow import USUAL_BLOCKS, Matrix, Narrow
 from jaxdsa._src.contracts.experts import ExpertTiles, Matrices
 from jaxdsa._src.kernels.common.family import beyond_limits
-from jaxdsa._src.kernels.common.launch import launches_kernels, pad_to, round_up
+from jaxdsa._src.kernels.common.launch import pad_to, round_up
 from jaxdsa._src.kernels.common.tiles import BLOCK, TILE
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def declines(dtype: DTypeLike, matrices: Sequence[Matrix] = ()) -> str | None:
@@ -34,26 +30,6 @@ def _has_known_blocks(matrix: Narrow) -> bool:
         return matrix.block == USUAL_BLOCKS[matrix.format]
     pairs = zip(matrix.block, matrix.shape[-2:], strict=True)
     return all(side % TILE == 0 or side >= size for side, size in pairs)
-
-
-def launches_unbatched(function: Function) -> Function:
-    """`launches_kernels` for a function whose arrays have no batch axis: `vmap` becomes a loop."""
-
-    @launches_kernels
-    def each(*arrays: object, **options: object) -> object:
-        if len(jax.tree.leaves(arrays)[0]) > 1:
-            return lax.map(lambda one: function(*one, **options), arrays)
-        return _with_batch(function(*_without_batch(arrays), **options))
-
-    @functools.wraps(function)
-    def launch(*arrays: object, **options: object) -> object:
-        return _without_batch(each(*_with_batch(arrays), **options))
-
-    return cast(Function, launch)
-
-
-_with_batch = functools.partial(jax.tree.map, lambda x: x[None])
-_without_batch = functools.partial(jax.tree.map, lambda x: x[0])
 
 
 def padded_columns(x: jax.Array, multiple: int) -> jax.Array:

@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxdsa._src.kernels.common.compat import Ref, store_small
-from jaxdsa._src.kernels.common.experts.operands import launches_unbatched, padded_columns
-from jaxdsa._src.kernels.common.launch import pad_to, pallas_kernel, round_up
+from jaxdsa._src.kernels.common.experts.operands import padded_columns
+from jaxdsa._src.kernels.common.launch import launches_unbatched, pad_to, pallas_kernel, round_up
 from jaxdsa._src.kernels.common.tiles import COMPILER_PARAMS, across_columns, load_small
 
 _THREADS = 128

@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 from jaxdsa._src.contracts.experts import ExpertTiles, GatedTerm, Rows, Swiglu, Term
 from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.experts import operands, tokens
-from jaxdsa._src.kernels.common.experts.operands import Piled, launches_unbatched, padded_columns
+from jaxdsa._src.kernels.common.experts.operands import Piled, padded_columns
+from jaxdsa._src.kernels.common.launch import launches_unbatched
 from jaxdsa._src.kernels.common.tiles import (
     ACC_LAYOUT,
     BLOCK,

@@ -28,11 +28,10 @@ from jaxdsa._src.kernels.common.compat import Ref
 from jaxdsa._src.kernels.common.experts import operands, tokens
 from jaxdsa._src.kernels.common.experts.operands import (
     Piled,
-    launches_unbatched,
     padded_columns,
     rows_in_tiles,
 )
-from jaxdsa._src.kernels.common.launch import pad_to, round_up
+from jaxdsa._src.kernels.common.launch import launches_unbatched, pad_to, round_up
 from jaxdsa._src.kernels.common.tiles import (
     BLOCK,
     PER_ROW,
