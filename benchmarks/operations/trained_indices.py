@@ -12,6 +12,7 @@ import tempfile
 import jax
 import numpy as np
 
+from jaxdsa._src.layers.common.layer import Shared
 from jaxdsa._src.models.blocks import Choices, Packing
 from jaxdsa.data import ByteTokenizer, prepare_data
 from jaxdsa.training import Config, train
@@ -27,8 +28,8 @@ def last_indices(model, tokens):
         block = jax.tree.map(lambda x, number=number: x[number], stacked)
         if number == count - 1:
             block.self_attn.config = dataclasses.replace(block.self_attn.config, index_topk=TOPK)
-        x, (aux, _) = block(x, packing, Choices())
-    return aux.indices
+        x, aux = block(x, packing, Choices(), Shared())
+    return aux.attention.indices
 
 
 def main(target):

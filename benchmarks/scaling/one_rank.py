@@ -65,8 +65,10 @@ def as_rank(rank, segment_ids=None):
             return jnp.concatenate([rolled(x[..., :-4], 1), x[..., -4:]], axis=-1)
         if x.ndim > 1:
             return rolled(x, 1)
-        arrays = exchanges._unpack(x, packed.call_args.args[0])
-        return pack(jax.tree.map(lambda x: rolled(x, 1), arrays))
+        like = packed.call_args.args[1]
+        arrays = jax.tree.map(lambda x: rolled(x, 1), exchanges._unpack([x], like))
+        (message,) = pack(arrays, like)
+        return message
 
     collectives = mock.patch.multiple(
         jax.lax,

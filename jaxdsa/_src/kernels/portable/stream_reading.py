@@ -33,7 +33,6 @@ from jaxdsa._src.kernels.portable import ptx, toolkit
 _MOST_COLUMNS = 80  # Of a block's products. Four streams have 24 logits, in three terms.
 _STAGES = 3
 _MOST_SPLITS, _BLOCKS_FOR_AN_SM = 16, 4
-_GRADIENT_WIDTH = TILE
 
 
 def declines(dtype: DTypeLike) -> str | None:
@@ -87,25 +86,25 @@ def products_and_squares(flat: jax.Array, matrix: jax.Array) -> tuple[jax.Array,
 def streams_gradient(terms: GradientTerms) -> jax.Array:
     """A block takes one tile of one stream. Its neighbours find `d_read` in the L2 cache."""
     _, _, count, channels = terms.streams.shape
-    dtype, depth, width = terms.streams.dtype, round_up(len(terms.matrix), 16), _GRADIENT_WIDTH
+    dtype, depth = terms.streams.dtype, round_up(len(terms.matrix), 16)
 
     def by_token(x: jax.Array, multiple: int = 1) -> jax.Array:
         return _padded(lax.collapse(x, 0, 2), TILE, multiple)
 
     padded = GradientTerms(
-        streams=by_token(terms.streams, width),
-        d_later=None if terms.d_later is None else by_token(terms.d_later, width),
+        streams=by_token(terms.streams, TILE),
+        d_later=None if terms.d_later is None else by_token(terms.d_later, TILE),
         shares=by_token(terms.shares).T,
-        d_read=by_token(terms.d_read, width),
+        d_read=by_token(terms.d_read, TILE),
         d_products=by_token(terms.d_products, depth),
-        matrix=_padded(terms.matrix.reshape(-1, count, channels), depth, width),
+        matrix=_padded(terms.matrix.reshape(-1, count, channels), depth, TILE),
         along=by_token(terms.along[..., None])[:, 0],
     )
-    blocks = len(padded.streams) // TILE, padded.streams.shape[2] // width, count
+    blocks = len(padded.streams) // TILE, padded.streams.shape[2] // TILE, count
 
     def elementwise_stream_gradient(terms: GradientTerms, out: Ref, tiles: Ref, right: Ref) -> None:
         tile, part, stream = block_coordinates(*blocks)
-        tokens, own = pl.ds(tile * TILE, TILE), pl.ds(part * width, width)
+        tokens, own = pl.ds(tile * TILE, TILE), pl.ds(part * TILE, TILE)
         sources = [terms.streams.at[:, stream, own], terms.d_read.at[:, own]]
         if terms.d_later is not None:
             sources.append(terms.d_later.at[:, stream, own])
@@ -113,8 +112,8 @@ def streams_gradient(terms: GradientTerms) -> jax.Array:
             ptx.copy_rows(source, tokens.start, tiles.at[number])
         ptx.copy_rows(terms.matrix.at[:, stream, own], 0, right)
         left = load_small(terms.d_products.at[tokens], ACC_LAYOUT)
-        along = across_columns(load_small(terms.along.at[tokens], PER_ROW), width)
-        shares = across_columns(load_small(terms.shares.at[stream, tokens], PER_ROW), width)
+        along = across_columns(load_small(terms.along.at[tokens], PER_ROW), TILE)
+        shares = across_columns(load_small(terms.shares.at[stream, tokens], PER_ROW), TILE)
         ptx.wait_for_copies()
         ptx.sync_block()
 
@@ -129,7 +128,7 @@ def streams_gradient(terms: GradientTerms) -> jax.Array:
         ptx.sync_block()
         ptx.store_rows(tiles.at[0], out.at[:, stream, own], tokens.start)
 
-    scratch = [swizzled_smem(shape, dtype) for shape in ((3, TILE, width), (depth, width))]
+    scratch = [swizzled_smem(shape, dtype) for shape in ((3, TILE, TILE), (depth, TILE))]
     out_type = jax.ShapeDtypeStruct.like(padded.streams)
     run = toolkit.launch(elementwise_stream_gradient, math.prod(blocks), out_type, scratch)
     return unfold(run(padded), terms.streams.shape)
