@@ -163,6 +163,13 @@ def probed(case, *sizes):
     return run, (probe.learning, probe.fixed)
 
 
+def streams():
+    """The matrix is frozen, since racecheck crashes in the cuBLAS product for its gradient."""
+    run, (learning, fixed) = probed(cases.streams, 4)
+    fixed = fixed | {"matrix": learning.pop("matrix")}
+    return run, (learning, fixed)
+
+
 def sparse_layer():
     """Its own selection is expanded under a mask, and a shuffled one absorbed."""
     module, x = layer(dataclasses.replace(SPARSE, num_attention_heads=64, index_topk=130))[1]
@@ -226,7 +233,7 @@ PROGRAMS = {
     "sparse_layer": sparse_layer,
     "norm": lambda: probed(cases.norm, 4096),
     "queries": lambda: probed(cases.queries, 512, 32),
-    "streams": lambda: probed(cases.streams, 4),
+    "streams": streams,
     "bare_dense_step": dense_step,
     "dense_step": lambda: step(GROUPED),
     "gdn_step": lambda: step(GDN),
