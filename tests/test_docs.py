@@ -169,7 +169,7 @@ def test_the_readme_and_the_chart_repeat_the_benchmarks_figures():
     figures = set(re.findall(r"\d[\d,.]*\d", PAGES[ROOT / "docs/benchmarks.md"]))
     drawing = (ROOT / "docs/benchmarks.svg").read_text("utf-8")
     assert len(chart.table()) > 10
-    for work, _, ours, theirs, peer in chart.table():
+    for work, ours, theirs, peer in chart.table():
         assert {ours, theirs} <= figures, work
         assert f"{ours} ms, {peer} {theirs}" in drawing, "Run `python -m benchmarks.chart`."
 
