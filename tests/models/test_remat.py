@@ -8,6 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxdsa
+from jaxdsa._src.layers.common.parts import Parts
+from jaxdsa._src.layers.common.streams import StreamsConfig
 from jaxdsa._src.models.remat import POLICIES
 from jaxdsa.nnx import add_lora, new_model
 from tests.models.configs import IDS, TOKENS, results_and_gradients, tiny_model, write_config
@@ -128,6 +130,25 @@ def test_offloading_keeps_the_inputs_on_the_host_and_nothing_else(tmp_path):
     made = [y.aval for step in traced.jaxpr.eqns for y in step.outvars]
     kept = [x for x in made if x.shape[:4] == (1, 3, *IDS.shape)]
     assert [x.memory_space for x in kept] == [jax.memory.Space.Host]
+
+
+def test_a_scan_keeps_residual_streams_once_under_cp():
+    config = StreamsConfig(
+        hidden_size=64, hc_mult=4, hc_sinkhorn_iters=2, hc_eps=1e-6, rms_norm_eps=1e-6
+    )
+    connection = config.new(Parts(jnp.bfloat16, jnp.float32, nnx.Rngs(0), {}, 1e-6))
+    streams = jax.ShapeDtypeStruct((1, 16, 4, 64), jnp.bfloat16)
+
+    def layer(streams, _):
+        x, write = connection.read(streams, jaxdsa.ContextParallel("cp"), None)
+        return write(x), None
+
+    def pull_back(streams):
+        return jax.vjp(lambda x: jax.lax.scan(layer, x, length=3)[0], streams)[1]
+
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("cp",))):
+        kept = jax.tree.leaves(jax.eval_shape(pull_back, streams))
+    assert [x.shape for x in kept].count((3, *streams.shape)) == 1
 
 
 def test_without_remat_no_state_is_kept_in_float32(tmp_path):

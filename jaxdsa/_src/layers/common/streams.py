@@ -175,10 +175,23 @@ class HyperConnection(Connection):
             # The shares' gradient reads y. To recompute it would take the layer's last products.
             y = checkpoint_name(lax.optimization_barrier(y), remat.OUTPUT)
             backend = elementwise_backend(streams.dtype, implementation)
-            arrays, options = (passed_on, y, logits), {"config": config, "backend": backend}
+            arrays = _kept_once(streams, passed_on), y, logits
+            options = {"config": config, "backend": backend}
             return run_sharded(_write, cp, arrays, ("B T",) * 3, "B T", None, **options)
 
         return x, write
+
+
+@jax.custom_jvp
+def _kept_once(streams: jax.Array, passed_on: jax.Array) -> jax.Array:
+    """The two are equal, but `shard_map` hides that, and a scan would keep both for its gradient.
+
+    This has the first one's value, and sends its gradient to the second.
+    """
+    return streams
+
+
+_kept_once.defjvp(lambda arrays, tangents: (arrays[0], tangents[1]))
 
 
 def _read(
