@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxdsa.nnx import load_layer, load_model, save_adapter, save_model
 from tests.checkpoints.support import with_adapters
-from tests.models.configs import FAMILIES
+from tests.models.configs import EACH_FAMILY
 from tests.models.test_transformers import (
     EAGER,
     assert_near,
@@ -51,7 +51,7 @@ def assert_differs(got, plain):
     assert np.linalg.norm(got - plain) > 0.05 * np.linalg.norm(plain)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_every_projection_goes_out_and_comes_in(tmp_path, family):
     import torch
 

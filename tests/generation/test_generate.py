@@ -60,8 +60,7 @@ def sampled_with_an_early_stop(model):
 
 
 # These have every kind of cache and choice. transformers judges all families' continuations.
-_UNLIKE = "qwen3_next", "glm_moe_dsa", "deepseek_v4", "glm5_next_text", "minimax_m3_vl_text"
-_UNLIKE += "gpt_oss", "qwen4_moe_text", "mistral_large4_text"
+_UNLIKE = "qwen3_next", "glm_moe_dsa", "deepseek_v4", "gpt_oss", "qwen4_moe_text"
 _OTHERS = [x for x in FAMILIES if x not in ("llama", *_UNLIKE)]
 
 
@@ -121,7 +120,7 @@ def test_a_model_extends_its_cache(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("explicit", "expert_axis"), [(True, "cp"), (False, "data")])
+@pytest.mark.parametrize(("explicit", "expert_axis"), [exhaustive(True, "cp"), (False, "data")])
 def test_a_sharded_model_with_adapters(tmp_path, explicit, expert_axis):
     def adapted(**options):
         model = load_model(tmp_path / "saved", **options)

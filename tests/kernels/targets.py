@@ -8,8 +8,8 @@ import jax
 
 from jaxdsa._src.kernels import families, portable
 
-# By compute capability: the A100, the L4, the H100, the B200 and the RTX 5090.
-SHARED_MEMORY_KB = {"8.0": 163, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
+# By compute capability: the A100, the A10, the L4, the H100, the B200 and the RTX 5090.
+SHARED_MEMORY_KB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
 
 
 def only_portable():

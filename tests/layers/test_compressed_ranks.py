@@ -31,7 +31,7 @@ def check(path, kind, cp, ranks, lengths, tokens, **options):
         exhaustive("sparse", 2, "zigzag_per_document", "streaming", "sparse"),
         ("sparse", 3, "zigzag", "streaming", "warmup"),
         exhaustive("sparse", 4, "contiguous", "all_gather", "sparse"),
-        ("sparse", 8, "zigzag", "ring", "sparse"),
+        exhaustive("sparse", 8, "zigzag", "ring", "sparse"),
         exhaustive("heavy", 2, "contiguous", "ring", "sparse"),
         exhaustive("heavy", 3, "zigzag", "all_gather", "sparse"),
         ("heavy", 4, "zigzag_per_document", "ring", "sparse"),

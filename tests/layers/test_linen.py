@@ -12,7 +12,7 @@ import jaxdsa
 import jaxdsa.linen
 from jaxdsa._src.layers.kinds import new_layer
 from tests.layers.support import CONFIG, DELTA_CONFIGS, DENSE_CONFIGS, V4_CONFIG
-from tests.support import XLA, assert_close, cpu_mesh, normal, segments
+from tests.support import XLA, assert_close, cpu_mesh, exhaustive, normal, segments
 
 X, IDS = normal(0, 2, 24, 20), segments([17, 7], [21, -3])
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -35,10 +35,10 @@ def objective(x, losses):
     ("name", "config", "ranks"),
     [
         ("DeepSeekSparseAttention", CONFIG, 1),
-        slow("CompressedSparseAttention", V4_CONFIG, 1),
+        exhaustive("CompressedSparseAttention", V4_CONFIG, 1),
         slow("KimiDeltaAttention", DELTA_CONFIGS["kda"], 2),
         slow("GroupedQueryAttention", DENSE_CONFIGS["grouped"], 1),
-        slow("MultiHeadLatentAttention", DENSE_CONFIGS["latent"], 2),
+        exhaustive("MultiHeadLatentAttention", DENSE_CONFIGS["latent"], 2),
     ],
 )
 def test_scan_and_remat_give_the_gradients_of_nnx(name, config, ranks):

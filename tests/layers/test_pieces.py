@@ -14,7 +14,7 @@ from jaxdsa._src.ops.latent.forms import Piece
 from jaxdsa._src.ops.latent.maps import HeadMaps
 from jaxdsa.nnx import DeepSeekSparseAttention, DeepSeekSparseAttentionConfig
 from tests.layers.support import results_and_gradients, small_layer
-from tests.support import assert_close, normal, on_ranks, primitives, segments
+from tests.support import assert_close, exhaustive, normal, on_ranks, primitives, segments
 
 # With pieces of 16 and the top 6: short documents, a masked one, padding alone, and a long one.
 IDS = segments([3, 5, -2, 17, 5, -16, 42], [90])
@@ -40,7 +40,7 @@ def in_pieces(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 3])
 def test_pieces_in_either_form_equal_one_absorbed_piece(precise_path, in_pieces, ranks):
     def run(x, cotangent, ids, indices, cp=None, document_offsets=None):
         layer = small_layer(

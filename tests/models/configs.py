@@ -11,6 +11,7 @@ from jaxdsa._src.layers.common.narrow_kernel import NarrowKernel
 from jaxdsa._src.layers.common.projection import Projection
 from jaxdsa._src.ops.probes.experts import random_narrow
 from jaxdsa.nnx import new_model
+from tests.support import exhaustive
 
 _COMMON = {"vocab_size": 37, "hidden_size": 24, "num_hidden_layers": 2, "rms_norm_eps": 1e-5}
 _COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 10}
@@ -103,6 +104,10 @@ FAMILIES = {
     "lara_mini": _LARA,
     "minimax_m3_vl_text": _MINIMAX,
 }
+# These have every kind of attention among them. CI has time to repeat a test for no more.
+_UNLIKE = "llama", "gpt_oss", "qwen3_next", "kimi_linear", "glm_moe_dsa", "deepseek_v4"
+_UNLIKE += "minimax_m3_vl_text", "qwen4_moe_text"
+EACH_FAMILY = [x if x in _UNLIKE else exhaustive(x) for x in FAMILIES]
 WHOLE_TILES = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 192}
 DOCUMENTS = [np.random.default_rng(n).integers(0, 37, n) for n in (17, 4, 23)]
 TOKENS, IDS, _ = jaxdsa.pack_documents(DOCUMENTS, 24)

@@ -16,7 +16,7 @@ from jaxdsa._src.checkpoints.tensors.entries import Entry
 from jaxdsa.nnx import load_model, save_model
 from tests.checkpoints.support import stored_model
 from tests.models.configs import IDS, TOKENS, fields_of, tiny_model
-from tests.support import assert_close
+from tests.support import assert_close, exhaustive
 from tests.training.support import finish, free_port
 
 
@@ -188,7 +188,9 @@ def test_a_failed_save_leaves_nothing(tmp_path):
     ("family", "field", "names"),
     [
         ("qwen3_5_moe_text", "mtp_num_hidden_layers", ["fc.weight", "layers.0.mlp.gate.weight"]),
-        ("deepseek_v4", "num_nextn_predict_layers", ["0.hc_head_fn", "0.ffn.experts.1.w2.weight"]),
+        exhaustive(
+            "deepseek_v4", "num_nextn_predict_layers", ["0.hc_head_fn", "0.ffn.experts.1.w2.weight"]
+        ),
     ],
 )
 @pytest.mark.slow

@@ -161,7 +161,7 @@ LONG |= {"kv_source_layers": [0, 1, 2, 3] + [4] * 5, "indexer_types": ["full"] *
 @pytest.mark.parametrize(
     ("family", "changes", "explicit", "head_axis", "remat"),
     [
-        (MISTRAL, LONG, False, None, "mlp"),
+        exhaustive(MISTRAL, LONG, False, None, "mlp"),
         exhaustive(MISTRAL, LONG, True, "other", "all"),
         exhaustive("axk2", {}, True, "other", "elementwise"),
         exhaustive(LING, {}, False, "other", False),

@@ -36,6 +36,7 @@ def test_split_projections_with_adapters_on_an_explicit_mesh(tmp_path, family, s
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_split_experts_learn_in_a_fresh_block_and_are_frozen_in_its_twin(tmp_path):
     """As under `--lora` with `--mtp-depth`. The two blocks share one trace."""
     changes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_group": 1}

@@ -13,7 +13,7 @@ from jaxdsa._src.layers.common.streams import StreamsConfig
 from jaxdsa._src.models.remat import POLICIES
 from jaxdsa.nnx import add_lora, new_model
 from tests.models.configs import IDS, TOKENS, results_and_gradients, tiny_model, write_config
-from tests.support import assert_close, cpu_mesh, primitives
+from tests.support import assert_close, cpu_mesh, exhaustive, primitives
 
 run = jax.jit(results_and_gradients)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -53,8 +53,8 @@ def kept_by_three_layers(model, remat):
     ("family", "levels"),
     [
         ("llama", [False, *POLICIES]),
-        ("qwen3_next", ["elementwise"]),
-        pytest.param("gemma3_text", ["elementwise", "mlp"], marks=pytest.mark.exhaustive),
+        exhaustive("qwen3_next", ["elementwise"]),
+        exhaustive("gemma3_text", ["elementwise", "mlp"]),
         ("deepseek_v32", ["elementwise"]),
     ],
 )

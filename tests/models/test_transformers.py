@@ -13,6 +13,7 @@ from jaxdsa import ContextParallel
 from jaxdsa.nnx import IndexerConfig, Yarn, generate, load_model, new_model, save_model
 from tests.models.configs import (
     DOCUMENTS,
+    EACH_FAMILY,
     FAMILIES,
     IDS,
     TOKENS,
@@ -141,16 +142,20 @@ def test_load_differentiate_step_and_save(tmp_path, family):
         assert ours.tokens.tolist() == their_continuation(theirs, prompt, 9)
 
     *_, gradients = jax.jit(results_and_gradients, static_argnums=3)(model, TOKENS, IDS, False)
-    assert_same_gradients(gradients, wanted := their_gradients(theirs, tmp_path / "gradients"))
-
-    logits_of_ranks, gradients_of_ranks = on_two_ranks(tmp_path / "old")
-    assert_near(logits_of_ranks, want, 1e-4)
-    assert_same_gradients(gradients_of_ranks, wanted)
+    assert_same_gradients(gradients, their_gradients(theirs, tmp_path / "gradients"))
 
     model = jax.tree.map(lambda x, d: np.asarray(x) - 0.01 * np.sign(d), model, gradients)
     save_model(model, tmp_path / "new")
     assert np.linalg.norm(our_logits(model) - want) > 0.02 * np.linalg.norm(want)
     assert_near(their_logits(theirs_from(tmp_path / "new")), our_logits(model), 1e-4)
+
+
+@pytest.mark.parametrize("family", EACH_FAMILY)
+def test_two_ranks_give_their_logits_and_gradients(tmp_path, family):
+    theirs = saved_by_transformers(tmp_path / "old", family)
+    logits, gradients = on_two_ranks(tmp_path / "old")
+    assert_near(logits, their_logits(theirs, backward=True), 1e-4)
+    assert_same_gradients(gradients, their_gradients(theirs, tmp_path / "gradients"))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen4_text", "minimax_m3_vl_text"])

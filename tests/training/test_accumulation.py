@@ -10,6 +10,7 @@ from jaxdsa._src.training import accumulation
 from jaxdsa._src.training.costs.traffic import transfers
 from jaxdsa._src.training.step import TrainingStep
 from jaxdsa.training import Config, Reporter, train
+from tests.support import exhaustive
 from tests.training.sources import chats, write_rows, write_source
 from tests.training.support import assert_same_metrics
 
@@ -30,7 +31,7 @@ def alone(tmp_path_factory):
     return config, train(config, reporter=Reporter()).metrics
 
 
-@pytest.mark.parametrize(("share_of_room", "group"), [(0.25, 2), (0, 4)])
+@pytest.mark.parametrize(("share_of_room", "group"), [(0.25, 2), exhaustive(0, 4)])
 def test_no_weight_or_gradient_leaves_its_group_within_the_loop(
     alone, monkeypatch, share_of_room, group
 ):

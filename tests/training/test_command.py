@@ -60,6 +60,7 @@ def test_it_learns_real_text_and_the_indexer_learns_to_select():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_v4_learns_on_two_ranks():
     options = "--model", "v4", "--cp", "2", "--layout", "zigzag_per_document", "--steps", "80"
     ((report, _),) = finish(start(*options, "--batch-size", "2", "--seq-len", "96"))
@@ -67,6 +68,7 @@ def test_v4_learns_on_two_ranks():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_hybrid_model_learns_on_two_ranks():
     options = "--model", "hybrid", "--cp", "2", "--mtp-depth", "1", "--steps", "60"
     ((report, _),) = finish(start(*options, "--batch-size", "2", "--seq-len", "96"))
@@ -75,6 +77,7 @@ def test_the_hybrid_model_learns_on_two_ranks():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_ranks_reach_the_losses_of_one(alone, capsys):
     train(*SHORT, "--cp", "4")
     report = capsys.readouterr().out

@@ -14,7 +14,7 @@ from jaxdsa._src.training.objectives import grpo
 from jaxdsa._src.training.objectives.teacher import Teacher
 from jaxdsa.nnx import load_model
 from jaxdsa.training import Config, Reporter, train
-from tests.support import assert_close
+from tests.support import assert_close, exhaustive
 from tests.training import support
 from tests.training.preferences import pairs, prompts
 from tests.training.sources import chats, write_rows, write_source
@@ -54,8 +54,8 @@ def configs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("dpo", {}),
-        ("distill", {}),
+        exhaustive("dpo", {}),
+        exhaustive("distill", {}),
         ("grpo", {"beta": 0.1, "num_iterations": 2, "loss_type": "grpo", "epsilon": 0.02}),
     ],
 )
@@ -166,6 +166,7 @@ def test_a_reward_that_fails_stops_the_run_which_then_goes_on(configs, tmp_path,
 
 
 @slow
+@pytest.mark.exhaustive
 def test_all_processes_save_and_name_the_prompt_when_a_reward_fails(configs, tmp_path):
     (file := tmp_path / "rewards.py").write_text(
         "def late(completion_ids, trainer_state, **_):\n"

@@ -30,6 +30,7 @@ from tests.support import (
     check_attention,
     check_loss,
     check_topk,
+    exhaustive,
     in_float64,
     index_case,
     loss,
@@ -52,7 +53,7 @@ def interpreter():
     ("path", "heads", "slots", "widths"),
     [
         (KERNELS, 3, 270, (576, 512)),
-        (KERNELS_FP16, 96, 200, (576, 512)),
+        exhaustive(KERNELS_FP16, 96, 200, (576, 512)),
         (KERNELS, 130, 1, (96, 64)),
     ],
 )
@@ -104,7 +105,9 @@ def test_a_query_with_no_key_may_hold_nan(heads):
     assert_close(got, want, KERNELS.tolerance)
 
 
-@pytest.mark.parametrize(("heads", "widths", "pairs"), [(2, (512, 512), 32), (96, (300, 270), 60)])
+@pytest.mark.parametrize(
+    ("heads", "widths", "pairs"), [(2, (512, 512), 32), exhaustive(96, (300, 270), 60)]
+)
 def test_attention_with_inverse_rope(heads, widths, pairs):
     inputs, indices, cotangent, options = attention_case(KERNELS, 3, heads, 70, widths)
     indices[0, 1], indices[0, 2, 5:] = -1, -1
@@ -118,7 +121,7 @@ def test_attention_to_more_rows_than_the_cache_holds(monkeypatch):
     check_attention(KERNELS, *attention_case(KERNELS, 2, 96, 70, (320, 256)))
 
 
-@pytest.mark.parametrize(("heads", "repeatable"), [(2, False), (2, True), (96, True)])
+@pytest.mark.parametrize(("heads", "repeatable"), [(2, False), exhaustive(2, True), (96, True)])
 def test_attention_to_a_list_and_ranges_in_several_launches(monkeypatch, heads, repeatable):
     from jaxdsa._src.kernels.sm90.sparse import backend as sparse_attention
     from jaxdsa._src.kernels.sm90.sparse import locality

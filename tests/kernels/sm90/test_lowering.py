@@ -30,7 +30,7 @@ from tests.layers.support import (
     small_v4,
 )
 from tests.models import configs
-from tests.support import KERNELS, as_if_on, loss, loss_case, needs_new_jax, segments
+from tests.support import KERNELS, as_if_on, exhaustive, loss, loss_case, needs_new_jax, segments
 
 V32, GLM = DeepSeekSparseAttentionConfig.deepseek_v32(), DeepSeekSparseAttentionConfig.glm_5()
 NAMES = {
@@ -57,7 +57,7 @@ def kernels_in(traced):
     [
         (V32, "ring", "sparse", jnp.bfloat16),
         (CompressedSparseAttentionConfig.v4_flash(2), "ring", "sparse", jnp.bfloat16),
-        (CompressedSparseAttentionConfig.v4_pro(2), "streaming", "warmup", jnp.bfloat16),
+        exhaustive(CompressedSparseAttentionConfig.v4_pro(2), "streaming", "warmup", jnp.bfloat16),
         (GLM, "streaming", "warmup", jnp.float16),
         (
             dataclasses.replace(V32, index_fp8=True, index_topk=777),
