@@ -10,6 +10,8 @@ from flax import nnx
 
 import jaxdsa
 from jaxdsa import ContextParallel
+from jaxdsa._src.layers.common.parts import Parts
+from jaxdsa._src.layers.common.streams import StreamsConfig
 from jaxdsa._src.layers.kinds import new_layer
 from jaxdsa.nnx import (
     CompressedSparseAttention,
@@ -234,6 +236,26 @@ def test_the_kernels_lower_in_64_bit_mode():
         traced = jax.jit(results_and_gradients).trace(layer, x, x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert {name for name in NAMES if name in text} == NAMES
+
+
+@needs_new_jax
+def test_a_hyper_connection_lowers_to_its_kernels():
+    config = StreamsConfig(
+        hidden_size=7168, hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6, rms_norm_eps=1e-6
+    )
+    connection = nnx.eval_shape(
+        lambda: config.new(Parts(jnp.float16, jnp.float32, nnx.Rngs(0), {}, 1e-6))
+    )
+
+    def total(connection, streams):
+        x, write = connection.read(streams, ContextParallel("cp"), None)
+        return write(x).sum()
+
+    streams = jax.ShapeDtypeStruct((2, 1000, 4, config.hidden_size), jnp.float16)
+    with as_if_on(cp=4):
+        _, text = kernels_in(jax.jit(jax.grad(total, (0, 1))).trace(connection, streams))
+    for name in "stream_products", "stream_gradient", "mix_backward", "sinkhorn_backward":
+        assert f"elementwise_{name}" in text
 
 
 @needs_new_jax
