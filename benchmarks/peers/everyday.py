@@ -76,7 +76,7 @@ def with_liger(fields, adapts):
     return model, own_loss(model)
 
 
-def with_unsloth(fields, adapts, tokenizer):
+def with_unsloth(fields, adapts, tokenizer, length):
     from unsloth import FastLanguageModel
 
     with tempfile.TemporaryDirectory() as folder:
@@ -85,7 +85,7 @@ def with_unsloth(fields, adapts, tokenizer):
         torch.cuda.empty_cache()
         model, _ = FastLanguageModel.from_pretrained(
             folder,
-            max_seq_length=max(length for _, (_, length), _ in JOBS.values()),
+            max_seq_length=length,
             dtype=torch.bfloat16,
             load_in_4bit=False,
             full_finetuning=not adapts,
@@ -110,7 +110,8 @@ def stop_recomputing(model):
 
 def main(job, engine, *tokenizer):
     name, shape, changes = JOBS[job]
-    model, loss_of = ENGINES[engine](MODELS[name] | changes, job in ("lora", "experts"), *tokenizer)
+    adapts, extra = job in ("lora", "experts"), (*tokenizer, shape[1]) if tokenizer else ()
+    model, loss_of = ENGINES[engine](MODELS[name] | changes, adapts, *extra)
     learning = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
     tokens = torch.randint(100_000, shape, device="cuda")

@@ -12,7 +12,7 @@ import jaxdsa
 from jaxdsa._src.generation import api, defaults, loop
 from jaxdsa._src.generation.sampling import Sampler
 from jaxdsa.nnx import add_lora, generate, load_model, save_model
-from tests.models.configs import FAMILIES, IDS, TOKENS, tiny_model
+from tests.models.configs import FAMILIES, IDS, TOKENS, UNLIKE, tiny_model
 from tests.support import assert_close, cpu_mesh, exhaustive
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -60,11 +60,10 @@ def sampled_with_an_early_stop(model):
 
 
 # These have every kind of cache and choice. transformers judges all families' continuations.
-_UNLIKE = "qwen3_next", "glm_moe_dsa", "deepseek_v4", "gpt_oss", "qwen4_moe_text"
-_OTHERS = [x for x in FAMILIES if x not in ("llama", *_UNLIKE)]
+_OTHERS = [slow(x) if x in UNLIKE else exhaustive(x) for x in FAMILIES if x != "llama"]
 
 
-@pytest.mark.parametrize("family", ["llama", *map(slow, _UNLIKE), *map(exhaustive, _OTHERS)])
+@pytest.mark.parametrize("family", ["llama", *_OTHERS])
 def test_sampled_log_probs_and_choices_are_those_of_training(tmp_path, family):
     model = tiny_model(tmp_path, family, dtype=jnp.float32, implementation="xla")
     aux, choices, ids = assert_retrains(model, sampled_with_an_early_stop(model), 1e-4)

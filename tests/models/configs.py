@@ -105,9 +105,9 @@ FAMILIES = {
     "minimax_m3_vl_text": _MINIMAX,
 }
 # These have every kind of attention among them. CI has time to repeat a test for no more.
-_UNLIKE = "llama", "gpt_oss", "qwen3_next", "kimi_linear", "glm_moe_dsa", "deepseek_v4"
-_UNLIKE += "minimax_m3_vl_text", "qwen4_moe_text"
-EACH_FAMILY = [x if x in _UNLIKE else exhaustive(x) for x in FAMILIES]
+UNLIKE = "llama", "gpt_oss", "qwen3_next", "kimi_linear", "glm_moe_dsa", "deepseek_v4"
+UNLIKE += "minimax_m3_vl_text", "qwen4_moe_text"
+EACH_FAMILY = [x if x in UNLIKE else exhaustive(x) for x in FAMILIES]
 WHOLE_TILES = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 192}
 DOCUMENTS = [np.random.default_rng(n).integers(0, 37, n) for n in (17, 4, 23)]
 TOKENS, IDS, _ = jaxdsa.pack_documents(DOCUMENTS, 24)

@@ -97,3 +97,18 @@ def test_logits_of_16_bit_streams_are_as_accurate_as_float32(path, dtype):
     options = ReadingOptions(0.1, 0.01, reading_backend(dtype, path.implementation))
     got = jax.jit(lambda *x: read_streams(*x, options).logits)(streams, reader)
     assert_close(got, in_float64(reading_formula, streams, reader).logits, 2e-6)
+
+
+def test_gradients_of_bfloat16_streams_on_the_xla_path():
+    options = ReadingOptions(0.1, 0.01, reading_backend(jnp.bfloat16, "xla"))
+
+    def logits_by(read):
+        def logits(streams, matrix):
+            return read(streams, Reader(matrix, jnp.ones(18), jnp.zeros(18))).logits
+
+        return with_gradients(logits)
+
+    inputs = normal(0, 2, 5, 3, 70, dtype=jnp.bfloat16), normal(1, 18, 210)
+    given = inputs, (), normal(2, 2, 5, 15)
+    got = jax.jit(logits_by(lambda *x: read_streams(*x, options)))(*given)
+    assert_close(got[1], in_float64(logits_by(reading_formula), *given)[1], 2**-7)
